@@ -1,0 +1,69 @@
+"""Multi Q-learning and Regularized Q-learning in JAX.
+
+Names load on first use, so that importing mqjax is instant and starts nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mqjax import envs, features, plots, sources
+    from mqjax.assembly import experiment
+    from mqjax.lookahead import Lookahead
+    from mqjax.q_functions import LinearQ
+    from mqjax.reports import summarize
+    from mqjax.rules import Decaying, QLearning
+    from mqjax.sweeps.run import sweep
+    from mqjax.sweeps.store import load, load_weights
+    from mqjax.targets import build_target, build_targets
+    from mqjax.training.experiment import Experiment
+    from mqjax.training.runner import Run, train
+
+__all__ = [
+    "Decaying",
+    "Experiment",
+    "LinearQ",
+    "Lookahead",
+    "QLearning",
+    "Run",
+    "build_target",
+    "build_targets",
+    "envs",
+    "experiment",
+    "features",
+    "load",
+    "load_weights",
+    "plots",
+    "sources",
+    "summarize",
+    "sweep",
+    "train",
+]
+
+_HOMES = {
+    "Decaying": "rules",
+    "Experiment": "training.experiment",
+    "LinearQ": "q_functions",
+    "Lookahead": "lookahead",
+    "QLearning": "rules",
+    "Run": "training.runner",
+    "build_target": "targets",
+    "build_targets": "targets",
+    "experiment": "assembly",
+    "load": "sweeps.store",
+    "load_weights": "sweeps.store",
+    "summarize": "reports",
+    "sweep": "sweeps.run",
+    "train": "training.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'mqjax' has no attribute {name!r}")
+    module = import_module(f"mqjax.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+
+def __dir__() -> list[str]:
+    return __all__

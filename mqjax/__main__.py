@@ -1,0 +1,3 @@
+from mqjax.cli import main
+
+raise SystemExit(main())

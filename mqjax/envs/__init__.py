@@ -1,0 +1,24 @@
+"""Environments as pure functions."""
+
+from mqjax import checks
+from mqjax.envs.acrobot import Acrobot, AcrobotState
+from mqjax.envs.base import Environment
+from mqjax.envs.cartpole import CartPole, CartPoleState
+from mqjax.envs.finite import FiniteMDP
+
+__all__ = [
+    "Acrobot",
+    "AcrobotState",
+    "CartPole",
+    "CartPoleState",
+    "Environment",
+    "FiniteMDP",
+    "make",
+]
+
+_BY_ID: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot-v1": Acrobot}
+
+
+def make(name: str) -> CartPole | Acrobot:
+    """The environment with this gymnasium id."""
+    return _BY_ID[checks.choice("environment", name, _BY_ID)]()

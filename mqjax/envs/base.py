@@ -1,0 +1,99 @@
+"""What mqjax asks of an environment."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from mqjax import checks
+from mqjax.draws import Stream
+
+State = PyTree
+Observation = PyTree
+Transition = tuple[State, Float[Array, ""], Bool[Array, ""]]
+
+
+class Environment(Protocol):
+    """Any immutable pytree with these members. It never resets itself.
+
+    Three more are optional:
+
+    - `time_limit`: steps after which the acting loop starts a new episode. The lookahead
+      never reads it, since running out of time is not termination.
+    - `deterministic`: true only if `step` ignores its key. Breadth then collapses to 1.
+    - `step_from_bits(bits, state, action)`: a `step` that needs just 32 random bits, which
+      mqjax draws in bulk.
+    """
+
+    @property
+    def num_actions(self) -> int: ...
+
+    def reset(self, key: PRNGKeyArray) -> State: ...
+
+    def step(self, key: PRNGKeyArray, state: State, action: Int[Array, ""]) -> Transition:
+        """Return the next state, the reward, and whether the episode terminated."""
+        ...
+
+    def observe(self, state: State) -> Observation: ...
+
+
+def simulate(env: Any, stream: Stream, state: State, action: ArrayLike) -> Transition:
+    """One step by the fastest means that `env` offers. The state keeps its dtypes."""
+    if hasattr(env, "step_from_bits"):
+        after, reward, terminated = env.step_from_bits(stream.first, state, action)
+    else:
+        after, reward, terminated = env.step(stream.keys(), state, action)
+    for name, value in {"reward": reward, "terminated": terminated}.items():
+        if jnp.shape(value) != ():
+            raise ValueError(
+                f"env.step returned a {name} of shape {list(jnp.shape(value))}. Return a scalar."
+            )
+    after = jax.tree.map(_like, state, after)
+    return after, jnp.asarray(reward), jnp.asarray(terminated, bool)
+
+
+def _like(old: Array, new: ArrayLike) -> Array:
+    new = jnp.asarray(new)
+    if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
+        raise ValueError(
+            f"env.step turned a state of dtype {old.dtype} into {new.dtype}. "
+            "Start from floating-point states: 0.0 instead of 0."
+        )
+    return new if jnp.issubdtype(old.dtype, jax.dtypes.prng_key) else new.astype(old.dtype)
+
+
+def check_interface(env: object) -> None:
+    missing = [
+        name for name in ("num_actions", "reset", "step", "observe") if not hasattr(env, name)
+    ]
+    if missing:
+        raise ValueError(
+            f"env={env!r} has no {', '.join(missing)}. Use mq.envs.make(name), mq.envs.FiniteMDP, "
+            "or a pytree with num_actions, reset, step and observe."
+        )
+    fix = "Make it a plain Python int."
+    checks.count("env.num_actions", getattr(env, "num_actions"), fix)  # noqa: B009
+
+
+def check_states(name: str, env: Environment, states: State, batch: tuple[int, ...]) -> None:
+    """Check that `states` is what `env.reset` returns, with the leading axes `batch`."""
+    one = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
+    wanted = jax.tree.map(lambda x: batch + x.shape, one)
+    given = jax.tree.map(jnp.shape, states)
+    if jax.tree.structure(states) != jax.tree.structure(one) or (
+        [jnp.shape(x) for x in jax.tree.leaves(states)]
+        != [batch + x.shape for x in jax.tree.leaves(one)]
+    ):
+        per_action = ", stacked with one for each action" if batch else ""
+        raise ValueError(
+            f"{name} has shape {given}. Give it shape {wanted}: what env.reset returns{per_action}."
+        )
+
+
+def check_pairs(env: Environment, states: State, actions: ArrayLike) -> None:
+    """Check the values of root pairs, where they can be read."""
+    checks.indices("action", actions, env.num_actions)
+    if hasattr(env, "num_states"):
+        checks.indices("state", states, env.num_states)

@@ -1,0 +1,75 @@
+"""What a feature map provides, so that q and its update never need the vector φ.
+
+Batch axes come last, which is how CPUs vectorise them, and the very last one is the *lane*:
+the run to which an element belongs. Weights end in a lane axis too, of size 1 if all share them.
+"""
+
+import abc
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from mqjax.envs.base import Observation
+
+Code = PyTree
+"""φ in whatever compact form its map likes. It does not depend on the weights."""
+
+Weights = Float[Array, "*weights lanes"]
+Amounts = Float[Array, "A batch lanes"]
+
+
+class Features(eqx.Module):
+    """A map φ of the observation, with weights [A, K], or of observation and action, with [K]."""
+
+    takes_action: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """K, the length of φ."""
+
+    @property
+    def working_shape(self) -> tuple[int, ...]:
+        """The axes into which the training loop splits K, so that `add` needs no reshaping."""
+        return (self.size,)
+
+    @property
+    def batch_axis(self) -> int:
+        """Where the batch axes begin in the arrays that `encode` returns."""
+        return 0
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether one run's weights are best handled alone, not in lanes beside other runs'."""
+        return False
+
+    @abc.abstractmethod
+    def __call__(self, observation: Observation) -> Float[Array, "*A K"]:
+        """φ for one observation, written out."""
+
+    @abc.abstractmethod
+    def check_fits(self, observation: Observation, num_states: int | None) -> None:
+        """Refuse an environment by the shape of its observation or its number of states."""
+
+    def unpack(self, observation: Observation) -> PyTree:
+        """Split one observation into parts that `vmap` will keep as separate arrays."""
+        return observation
+
+    def encode(self, unpacked: PyTree) -> Code:
+        """Do the work that needs no weights, for a batch of unpacked observations."""
+        return unpacked
+
+    @abc.abstractmethod
+    def values(self, weights: Weights, code: Code) -> Float[Array, "A *batch"]:
+        """q for every action."""
+
+    @abc.abstractmethod
+    def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
+        """weights + Σ amount · φ(s, a), over actions and the batch."""
+
+
+def spread(weights: Weights, batch_axes: int) -> Array:
+    """Insert axes before the lanes, so that weights broadcast against a batch."""
+    return jnp.expand_dims(weights, range(weights.ndim - 1, weights.ndim + batch_axes - 2))

@@ -1,0 +1,119 @@
+"""Features for observations that are state numbers."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mqjax import checks
+from mqjax.arrays import FEW_ROWS, pick, total
+from mqjax.features.base import Amounts, Features, Weights, spread
+
+States = Int[Array, "*batch"]
+
+
+class Tabular(Features):
+    """One weight per state and action: φ(s) is one-hot, and the weights [A, S] are q itself."""
+
+    num_states: int = eqx.field(static=True)
+
+    def __init__(self, num_states: int) -> None:
+        self.num_states = checks.count("num_states", num_states, "Pass env.num_states.")
+
+    @property
+    def size(self) -> int:
+        return self.num_states
+
+    @property
+    def is_wide(self) -> bool:
+        return self.num_states > FEW_ROWS
+
+    def __call__(self, observation: Int[Array, ""]) -> Float[Array, " S"]:
+        return jax.nn.one_hot(observation, self.num_states)
+
+    def check_fits(self, observation: Any, num_states: int | None) -> None:
+        _check_state_numbers(observation, num_states, self.num_states)
+
+    def values(self, weights: Weights, code: States) -> Float[Array, "A *batch"]:
+        return _look_up(weights, code)
+
+    def add(self, weights: Weights, code: States, amounts: Amounts) -> Weights:
+        if self.is_wide and code.size == 1:  # unlike a scatter, this can be emitted inline
+            state = code[0, 0]
+            column = lax.dynamic_slice_in_dim(weights, state, 1, axis=1)
+            return lax.dynamic_update_slice_in_dim(weights, column + amounts, state, axis=1)
+        if self.is_wide:
+            return weights.at[:, code, jnp.arange(code.shape[-1])].add(amounts)
+        visited = jnp.arange(self.num_states)[:, None, None] == code
+        return weights + jnp.where(visited, amounts[:, None], 0).sum(2)
+
+
+class Table(Features):
+    """Any features of state and action, listed in an array [S, A, K]. The weights are [K]."""
+
+    table: Float[Array, "S A K"]
+
+    takes_action: ClassVar[bool] = True
+
+    def __init__(self, table: Any) -> None:
+        self.table = checks.finite_array("features", table)
+        if self.table.ndim != 3 or not self.table.size:
+            raise ValueError(
+                f"features has shape {list(self.table.shape)}. "
+                "Give it shape [S, A, K]: state, action, feature."
+            )
+
+    @property
+    def size(self) -> int:
+        return self.table.shape[-1]
+
+    @property
+    def is_wide(self) -> bool:
+        return len(self.table) > FEW_ROWS
+
+    def __call__(self, observation: Int[Array, ""]) -> Float[Array, "A K"]:
+        return jnp.asarray(self.table)[observation]
+
+    def check_fits(self, observation: Any, num_states: int | None) -> None:
+        _check_state_numbers(observation, num_states, len(self.table))
+
+    def values(self, weights: Weights, code: States) -> Float[Array, "A *batch"]:
+        table = jnp.asarray(self.table)
+        # Work out q in every state, or only where it is asked for: whichever is less.
+        if not self.is_wide or len(table) * weights.shape[-1] <= code.size:
+            return _look_up((table.swapaxes(0, 1)[..., None] * weights).sum(2), code)
+        return jnp.moveaxis((table[code] * weights.T[:, None]).sum(-1), -1, 0)
+
+    def add(self, weights: Weights, code: States, amounts: Amounts) -> Weights:
+        table = jnp.asarray(self.table)
+        if self.is_wide:
+            return weights + (table[code] * jnp.moveaxis(amounts, 0, -1)[..., None]).sum((0, 2)).T
+        rows = pick(table[..., None, None], code)
+        return weights + total(row * amount for row, amount in zip(rows, amounts, strict=True)).sum(
+            1
+        )
+
+
+def _look_up(q: Float[Array, "A S lanes"], states: States) -> Float[Array, "A *batch"]:
+    if q.shape[1] <= FEW_ROWS:
+        return pick(spread(q.swapaxes(0, 1), states.ndim), states)
+    return q[:, states, jnp.arange(q.shape[-1])]
+
+
+def _check_state_numbers(observation: Any, num_states: int | None, rows: int) -> None:
+    if jnp.shape(observation) != () or not jnp.issubdtype(
+        jnp.result_type(observation), jnp.integer
+    ):
+        raise ValueError(
+            f"the observation has shape {list(jnp.shape(observation))} and dtype "
+            f"{jnp.result_type(observation)}, but these features need a state number. "
+            "Use Gaussian features for a vector of real numbers."
+        )
+    if num_states not in (None, rows):
+        raise ValueError(
+            f"features has {rows} states, but the environment has {num_states}. "
+            "Give the features one row per state."
+        )

@@ -1,0 +1,112 @@
+"""The one flat vocabulary of settings, and how people may write their values.
+
+Ranges are checked by the parts that the settings build; see `assembly`.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from mqjax import checks
+
+
+def _number(value: Any) -> Any:
+    """Read "1e6" and NumPy's scalars as numbers, -0.0 as 0, and True as nothing of the kind."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, bool):
+        raise ValueError("not a number")
+    return float(value) + 0 if isinstance(value, str | float) else value
+
+
+Count = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+
+CHOICES = {
+    "problem": ("two-state", "star", "bias", "no-solution", "three-cycle", "cartpole", "acrobot"),
+    "rule": ("q-learning",),
+    "schedule": ("constant", "decaying"),
+    "optimizer": ("sgd", "adam", "rmsprop", "adagrad"),
+    "features": ("tabular", "table", "gaussian"),
+    "source": ("distribution", "buffer", "replay"),
+    "dtype": ("float32", "float64"),
+}
+
+
+class Settings(BaseModel):
+    """One run's settings. None stands for the problem's default, or for "has no effect"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    problem: str = Field(description="the problem to learn")
+    depth: Count = Field(1, description="n, the steps from the root to a leaf")
+    breadth: Count = Field(1, description="m, the draws of each action at each node")
+    rule: str = Field("q-learning", description="how the weights move")
+    eta: Real = Field(0.0, description="η, the weight decay of Regularized Q-learning")
+    learning_rate: Real | None = Field(None, description="α, the step size")
+    schedule: str = Field("constant", description="α, or α / (1 + t / decay_steps)")
+    decay_steps: Real | None = Field(None, description="the steps in which a decaying α halves")
+    optimizer: str = Field("sgd", description="the plain step, or an optax optimiser")
+    discount: Real | None = Field(None, description="γ, at least 0 and below 1")
+    steps: Count | None = Field(None, description="the number of updates")
+    batch_size: Count = Field(1, description="the pairs averaged in one update")
+    features: str | None = Field(None, description="the feature map")
+    bins: Count | None = Field(None, description="the Gaussian grid's cells per dimension")
+    width: Real | None = Field(None, description="a Gaussian's standard deviation, in cells")
+    initial_weights: Real | None = Field(None, description="the value at which all weights start")
+    source: str | None = Field(None, description="where training pairs come from")
+    buffer_size: Count | None = Field(None, description="the pairs that a buffer holds")
+    epsilon_start: Real | None = Field(None, description="ε at the first step")
+    epsilon_end: Real | None = Field(None, description="ε after its fall")
+    epsilon_fraction: Real | None = Field(None, description="the share of the run in which ε falls")
+    block: Count | None = Field(
+        None, description="the steps between refreshes of the replay buffer"
+    )
+    time_limit: Count | None = Field(None, description="the steps at which an episode is cut")
+    log_points: Count = Field(100, description="the rows of results per run")
+    dtype: str = Field("float32", description="the precision of the arithmetic")
+
+
+class Seeds(BaseModel):
+    """The runs of each setting in a sweep."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    seeds: Count = Field(5, description="the number of runs of each setting")
+    first_seed: Count = Field(0, description="the seed of the first run")
+
+
+NAMES = (*Settings.model_fields, *Seeds.model_fields)
+
+# Settings that are traced: runs that differ only in these share one compilation and one `vmap`.
+DIALS = frozenset(
+    {"eta", "learning_rate", "decay_steps", "discount"}
+    | {"epsilon_start", "epsilon_end", "epsilon_fraction"}
+)
+
+
+def by_name(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """Spell the keys as they are declared, and refuse unknown or repeated ones."""
+    checks.instance("settings", values, Mapping, 'a dict such as {"problem": "star", "depth": 4}')
+    named: dict[str, Any] = {}
+    for key, value in values.items():
+        name = checks.choice("setting", str(key).replace("-", "_"), NAMES + others)
+        if name in named:
+            raise ValueError(f"{name} is given twice: {named[name]!r} and {value!r}. Keep one.")
+        named[name] = value
+    return named
+
+
+def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
+    """Fill `model` from those of `values` that are its own."""
+    own = {name: values[name] for name in model.model_fields if values.get(name) is not None}
+    own |= {name: checks.choice(name, own[name], CHOICES[name]) for name in own.keys() & CHOICES}
+    try:
+        return model(**own)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+    if name not in own:
+        raise ValueError(f"{name} is missing. Use one of: {', '.join(CHOICES[name])}.")
+    field = model.model_fields[name]
+    kind = "a whole number" if "int" in str(field.annotation) else "a finite number"
+    raise ValueError(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")

@@ -1,0 +1,95 @@
+"""What a run records about itself."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mqjax.arrays import max_over_rows
+from mqjax.envs import FiniteMDP
+from mqjax.features.base import Weights
+from mqjax.training.batches import Batch, encode
+from mqjax.training.experiment import Experiment
+
+DIVERGED_AT = 1e6  # times the problem's scale
+
+PerLane = Float[Array, " lanes"]
+QTable = Float[Array, "A S lanes"]
+
+
+class Tally(NamedTuple):
+    """Running totals, kept between one row of metrics and the next."""
+
+    initial: PerLane  # the largest initial |q|
+    gain: PerLane  # the largest |discounted sum of rewards| on a path of a tree
+    peak: PerLane  # the largest |q| of a training pair
+    diverged: Bool[Array, " lanes"]
+    scores: PerLane
+    episodes: Int[Array, " lanes"]
+
+    @classmethod
+    def start(cls, experiment: Experiment, weights: Weights) -> "Tally":
+        finite = isinstance(experiment.env, FiniteMDP)
+        # With |φ| ≤ 1, the norm of the weights bounds |q| over states that cannot be listed.
+        initial = _magnitude(_q_table(experiment, weights)) if finite else _norm(weights)
+        zero = jnp.zeros_like(initial)
+        return cls(initial, zero, zero, zero.astype(bool), zero, zero.astype(jnp.int32))
+
+    def after_update(self, batch: Batch, weights: Weights) -> "Tally":
+        return self._replace(
+            gain=jnp.maximum(self.gain, max_over_rows(max_over_rows(abs(batch.tree.gain)))),
+            peak=jnp.maximum(self.peak, max_over_rows(abs(batch.value(weights)))),
+        )
+
+    def after_play(self, ended: Bool[Array, " lanes"], score: PerLane) -> "Tally":
+        scores = self.scores + jnp.where(ended, score, 0)
+        return self._replace(scores=scores, episodes=self.episodes + ended)
+
+    def after_row(self, row: dict[str, Array]) -> "Tally":
+        scores, episodes = jnp.zeros_like(self.scores), jnp.zeros_like(self.episodes)
+        return self._replace(diverged=row["diverged"], scores=scores, episodes=episodes)
+
+
+def measure(
+    experiment: Experiment, weights: Weights, tally: Tally, optimal_q: QTable | None
+) -> dict[str, Array]:
+    """One row of metrics. Errors and norms are infinite, not NaN, so that no mean skips them."""
+    row, peak = {"weight_norm": _norm(weights)}, tally.peak
+    if isinstance(env := experiment.env, FiniteMDP):
+        q, live = _q_table(experiment, weights), ~jnp.asarray(env.terminal)[:, None]
+        gaps = jnp.where(live, q - optimal_q, 0)
+        row["q_error"] = _magnitude(gaps)
+        bias = gaps.sum((0, 1)) / (env.num_actions * live.sum()).astype(gaps.dtype)
+        row["q_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
+        peak = jnp.maximum(peak, _magnitude(q))
+    if experiment.plays:
+        row["episode_return"] = tally.scores / tally.episodes.astype(weights.dtype)
+        row["episodes"] = tally.episodes
+    # A reward r at every level gains r (1 − γⁿ) / (1 − γ), so this is about max |r| / (1 − γ).
+    earnable = tally.gain / (1 - experiment.discount**experiment.lookahead.depth)
+    scale = jnp.maximum(jnp.maximum(1, tally.initial), earnable)
+    bounded = jnp.isfinite(_magnitude(weights)) & (peak <= DIVERGED_AT * scale)
+    return row | {"diverged": tally.diverged | ~bounded}
+
+
+def _q_table(experiment: Experiment, weights: Weights) -> QTable:
+    """q in every state of a finite problem, and 0 in the terminal ones."""
+    env = experiment.env
+    assert isinstance(env, FiniteMDP)
+    states = jnp.broadcast_to(
+        jnp.arange(env.num_states)[:, None], (env.num_states, weights.shape[-1])
+    )
+    q = experiment.q.features.values(weights, encode(experiment, states.shape, states))
+    return jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
+
+
+def _magnitude(values: Array) -> PerLane:
+    sizes = jnp.where(jnp.isnan(values), jnp.inf, abs(values))
+    return sizes.reshape(-1, sizes.shape[-1]).max(0)
+
+
+def _norm(weights: Weights) -> PerLane:
+    """The Euclidean norm, scaled so that the squares neither overflow nor vanish."""
+    unit = _magnitude(weights)
+    squares = jnp.square(weights / unit).reshape(-1, len(unit)).sum(0)
+    return jnp.where((unit > 0) & jnp.isfinite(unit), unit * jnp.sqrt(squares), unit)
