@@ -24,14 +24,25 @@ def total(terms: Iterable[Array]) -> Array:
 
 
 def largest(rows: Iterable[Array]) -> Array:
-    """The elementwise maximum. Unlike `jnp.max` on CPU, it never drops a NaN."""
+    """The elementwise maximum. Unlike a reduction on CPU, it never drops a NaN."""
     return reduce(jnp.maximum, rows)
 
 
 def max_over_rows(array: Array) -> Array:
-    """`array.max(0)`, as a window: XLA vectorises that, and it never drops a NaN."""
+    """`array.max(0)`, as a window, which XLA vectorises."""
+    return _over_rows(array, -jnp.inf, lax.max)
+
+
+def sum_over_rows(array: Array) -> Array:
+    """`array.sum(0)`, as a window."""
+    return _over_rows(array, 0.0, lax.add)
+
+
+def _over_rows(array: Array, initial: float, operation: Callable[..., Array]) -> Array:
+    if len(array) == 1:
+        return array[0]
     window = (len(array),) + (1,) * (array.ndim - 1)
-    return lax.reduce_window(array, -jnp.inf, lax.max, window, window, "VALID")[0]
+    return lax.reduce_window(array, initial, operation, window, window, "VALID")[0]
 
 
 def lookup(table: ArrayLike, index: Int[Array, "*batch"]) -> Array:

@@ -17,7 +17,7 @@ from mqjax.q_functions import LinearQ
 from mqjax.rules import Decaying, QLearning
 from mqjax.settings import Seeds, Settings, by_name, parse
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
-from mqjax.training.experiment import BLOCK, Experiment
+from mqjax.training.experiment import BLOCK, Experiment, check_steps
 
 
 def experiment(settings: Mapping[str, Any]) -> Experiment:
@@ -56,15 +56,15 @@ def resolve(given: Settings) -> Settings:
         require("features", ["gaussian"])
         require("source", ["replay", "buffer"])
 
-    replay = values["source"] == "replay"
+    steps, replay = check_steps(values["steps"]), values["source"] == "replay"
     settle(values["features"] == "gaussian", bins=4, width=default_width(values.get("bins", 4)))
     settle(values["schedule"] == "decaying", decay_steps=300.0)
-    settle(values["source"] != "distribution", buffer_size=max(values["steps"] // 5, 1))
+    settle(values["source"] != "distribution", buffer_size=max(steps // 5, 1))
     settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5, block=BLOCK)
     collects = values["source"] == "buffer" and not isinstance(problem.env, FiniteMDP)
     settle(replay or collects, time_limit=problem.env.time_limit)
     values["breadth"] = Lookahead(given.depth, given.breadth).effective_breadth(problem.env)
-    values["log_points"] = min(given.log_points, max(values["steps"], 1))
+    values["log_points"] = min(given.log_points, steps)
     return Settings(**values)
 
 
@@ -119,9 +119,7 @@ def _source(settings: Any, problem: Problem, env: Any) -> Source:
         fall = settings.steps * checks.scalar(
             "epsilon_fraction", settings.epsilon_fraction, "[0, 1]", fix
         )
-        epsilon = Exploration(
-            start=settings.epsilon_start, end=settings.epsilon_end, steps=max(fall, 0)
-        )
+        epsilon = Exploration(start=settings.epsilon_start, end=settings.epsilon_end, steps=fall)
         return Replay(settings.buffer_size, epsilon)
     # A fixed buffer is part of the problem, like a data set: every seed gets the same one.
     if not isinstance(env, FiniteMDP):

@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
-import equinox as eqx
 import jax
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 T = TypeVar("T")
+
+_ARRAYS = jax.Array, np.ndarray, np.number, np.bool_
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -31,12 +34,12 @@ _INLINE = frozenset(
     random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum
     reduce_window_max reduce_window_sum rem reshape rev round rsqrt scan select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze stack
-    stop_gradient xla_metadata_value sub tanh transpose unstack while xor""".split()  # noqa: SIM905
+    stop_gradient sub tanh transpose unstack while xla_metadata_value xor""".split()  # noqa: SIM905
 )
 
 
 def on_cpu() -> bool:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
@@ -54,50 +57,59 @@ class Compiled(Generic[T]):
     """
 
     def __init__(self, function: Callable[..., T], *, donate_first: bool = False) -> None:
-        def rejoined(first: Any, rest: Any, static: Any) -> T:
-            return function(*eqx.combine((first, *rest), static[1].unflatten(static[0])))
+        def rejoined(donated: Any, arrays: list[Any], others: tuple[Any, ...], tree: Any) -> T:
+            leaves = (
+                o if array is None else array for array, o in zip(arrays, others, strict=True)
+            )
+            return function(*donated, *tree.unflatten(leaves))
 
-        def tuned(first: Any, rest: Any, static: Any) -> T:
-            return _as_one_kernel(partial(rejoined, static=static), first, rest)
+        def tuned(*arguments: Any) -> T:
+            return _as_one_kernel(partial(rejoined, *arguments))
 
-        jit = partial(jax.jit, static_argnums=2, donate_argnums=(0,) if donate_first else ())
-        self._function = function
-        self._anywhere = jit(rejoined)
-        self._on_cpu = jit(tuned, compiler_options=_CPU_OPTIONS)
+        jit = partial(jax.jit, donate_argnums=0, static_argnums=(2, 3))
+        self._function, self._donated = function, int(donate_first)
+        self._anywhere, self._on_cpu = jit(rejoined), jit(tuned, compiler_options=_CPU_OPTIONS)
 
     def __call__(self, *arguments: Any) -> T:
         if is_tracing():
             return self._function(*arguments)
-        (first, *rest), others = eqx.partition(arguments, eqx.is_array)
-        leaves, structure = jax.tree.flatten(others)
+        leaves, tree = jax.tree.flatten(arguments[self._donated :])
+        arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
+        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
         jitted = self._on_cpu if on_cpu() else self._anywhere
-        return jitted(first, rest, (tuple(leaves), structure))
-
-
-def _as_one_kernel(function: Callable[..., T], *arguments: Any) -> T:
-    """Have XLA emit `function` as one piece of machine code for one core, if it can.
-
-    Its CPU runtime otherwise schedules each fusion separately, across threads, which costs
-    several times more than the arithmetic of a training step.
-    """
-    call = jax.jit(function)
-    if not _is_inline(call.trace(*arguments).jaxpr.jaxpr) or os.environ.get("NOK"):
-        return call(*arguments)
-    # The metadata of a value lands on the operation that made it: the call.
-    return set_xla_metadata(call(*arguments), xla_cpu_small_call="true", inlineable="false")
+        return jitted(arguments[: self._donated], arrays, others, tree)
 
 
 def separately(function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function`, keeping XLA on CPU from fusing it into whatever uses its result."""
-    if os.environ.get("NOSEP"):
+    """Call `function` as a unit that XLA fuses with nothing else.
+
+    On CPU, XLA copies cheap producers into each of their consumers, and a loop with a reshape or
+    a concatenation fused into it no longer vectorises. `optimization_barrier` stops neither.
+    """
+    if not on_cpu():
         return function(*arguments)
+    # The metadata of a value lands on the operation that made it: here, the call.
     return set_xla_metadata(jax.jit(partial(function, *arguments))(), inlineable="false")
+
+
+def _as_one_kernel(function: Callable[[], T]) -> T:
+    """Have XLA emit `function` as one piece of machine code for one core, if it can.
+
+    Its CPU runtime otherwise schedules each fusion by itself, across threads, which costs
+    several times more than the arithmetic of a training step.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    evaluate = partial(jax.core.eval_jaxpr, traced.jaxpr, traced.consts)
+    rebuild = partial(jax.tree.unflatten, jax.tree.structure(shapes))
+    if not _is_inline(traced.jaxpr):
+        return rebuild(evaluate())
+    # XLA aborts on a kernel with a parameter that nothing reads, so an inner call takes them all.
+    results = jax.jit(partial(separately, evaluate))()
+    return rebuild(set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false"))
 
 
 def _is_inline(jaxpr: core.Jaxpr) -> bool:
     names = {equation.primitive.name for equation in jaxpr.eqns}
-    if names - _INLINE and os.environ.get("DBG"):
-        print(names - _INLINE)
     return names <= _INLINE and all(map(_is_inline, core.subjaxprs(jaxpr)))
 
 
@@ -119,10 +131,14 @@ def in_parallel(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     if len(jobs) == 1 or workers() == 1:
         return (job() for job in jobs)
     # These settings are local to a thread, and the workers need the caller's.
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = jax.enable_x64.value, jax.default_device.value
 
     def run(job: Callable[[], T]) -> T:
         with jax.enable_x64(x64), jax.default_device(device):
             return jax.block_until_ready(job())
 
-    return _pool(workers(), os.getpid()).map(run, jobs)
+    pool = _pool(workers(), os.getpid())
+    if len(jobs) > workers():
+        return pool.map(run, jobs)
+    # A core for each: the caller takes the first, which saves waking a thread for a short job.
+    return chain((job() for job in jobs[:1]), pool.map(run, jobs[1:]))

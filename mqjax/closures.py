@@ -28,7 +28,7 @@ class _Program:
 class Captured(eqx.Module):
     """A function of one pytree to one array, with the arrays that it closes over as leaves."""
 
-    constants: list[Array]
+    constants: list[Any]
     program: _Program = eqx.field(static=True)
 
     def __init__(self, function: Callable[[PyTree], Any], example: PyTree) -> None:

@@ -78,7 +78,7 @@ def below(bits: UInt32[Array, "*batch"], limit: ArrayLike) -> Int[Array, "*batch
     return (bits % jnp.asarray(limit).astype(jnp.uint32)).astype(jnp.int32)
 
 
-def as_keys(key: object) -> PRNGKeyArray:
+def as_keys(key: Any) -> PRNGKeyArray:
     """Accept both typed keys and the raw ones of `jax.random.PRNGKey`."""
     dtype = getattr(key, "dtype", None)
     if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):

@@ -8,6 +8,7 @@
 """
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,12 +19,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mqjax import checks
-from mqjax.arrays import largest, total
+from mqjax.arrays import largest, sum_over_rows
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Environment, State, simulate
 
-MAX_NODES = 2**23
+MAX_DEPTH, MAX_NODES = 128, 2**23
 
 
 class Tree(eqx.Module):
@@ -43,30 +44,25 @@ class Tree(eqx.Module):
         # A select, not a product: q may be NaN past the end of an episode.
         values = self.gain + jnp.where(self.scale > 0, self.scale * largest(leaf_q), 0)
         for _ in range(self.depth - 1):
-            draws = values.reshape(self.num_actions, self.breadth, -1, *values.shape[1:])
-            values = _fold(draws, lax.add, 0.0, 1)[:, 0] / self.breadth
-            values = _fold(values, lax.max, -jnp.inf, 0)[0]
+            draws = values.reshape(self.breadth, self.num_actions, -1, *values.shape[1:])
+            values = separately(largest, sum_over_rows(draws) / self.breadth)
         return values[0]
 
 
-def _fold(x, op, init, axis):
-    if x.shape[axis] == 1:
-        return x
-    window = tuple(n if i == axis else 1 for i, n in enumerate(x.shape))
-    return lax.reduce_window(x, init, op, window, window, "VALID")
-
-
-class Lookahead(eqx.Module):
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Lookahead:
     """A full tree: `depth` steps from root to leaf, `breadth` draws of every action below it."""
 
-    depth: int = eqx.field(static=True)
-    breadth: int = eqx.field(static=True)
+    depth: int = 1
+    breadth: int = 1
 
-    def __init__(self, depth: int = 1, breadth: int = 1) -> None:
+    def __post_init__(self) -> None:
         fix = "Use depth=1 for ordinary Q-learning, or 2 or more to look ahead."
-        self.depth = checks.count("depth", depth, fix, most=1000)
+        depth = checks.count("depth", self.depth, fix, most=MAX_DEPTH)
         fix = "Use breadth=1 for one draw of each action, or more to reduce the bias."
-        self.breadth = checks.count("breadth", breadth, fix)
+        breadth = checks.count("breadth", self.breadth, fix)
+        vars(self).update(depth=depth, breadth=breadth)  # NumPy's integers would overflow
 
     def effective_breadth(self, env: Environment) -> int:
         """Breadth, or 1 where further draws would repeat the first."""
@@ -110,7 +106,7 @@ class Lookahead(eqx.Module):
             fan, parents = env.num_actions * breadth if numbered else 1, len(gain)
             child = lax.broadcasted_iota(jnp.int32, (fan, len(actions)), 0)
             numbers = numbered + child[:, None] * parents + jnp.arange(parents)[:, None]
-            choices = lax.div(child, jnp.int32(breadth)) if numbered else actions[None]
+            choices = lax.rem(child, jnp.int32(env.num_actions)) if numbered else actions[None]
             states, reward, terminated = step_children(streams.fork(numbers), states, choices)
             gain = gain + jnp.where(scale > 0, scale * reward.astype(gain.dtype), 0)
             return states, gain, jnp.where(terminated, 0, scale * discount)

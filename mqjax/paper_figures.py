@@ -38,7 +38,7 @@ def _control(figure: Figure, name: str, results: pd.DataFrame) -> None:
         for value, colour in zip(papers.FINAL_RETURNS[name, bins], plots.COLOURS, strict=False):
             left.plot(runs["step"].max(), value, "<", color=colour, clip_on=False)
         left.plot([], [], "<", color="0.4", label="the paper's final returns")
-        left.legend(frameon=False, loc="lower center", ncols=2)
+        left.legend(frameon=False, loc="lower right", bbox_to_anchor=(0.97, 0))
         plots.run_means(runs, ax=right).set_title("Mean over the run", loc="left")
 
 
@@ -50,7 +50,9 @@ def _bias(figure: Figure, results: pd.DataFrame) -> None:
     plots.learning_curves(constant[constant["depth"] == 4], "q_bias", by_breadth)
     by_depth.set_title(f"Bias rises with depth ($m$ = 1), {_seeds(results)}", loc="left")
     by_breadth.set_title("and falls with breadth ($n$ = 4)", loc="left")
-    by_breadth.set_ylabel("")
+    by_breadth.set(ylabel="", ylim=(-1, 2.6))
+    for ax in (by_depth, by_breadth):
+        ax.legend(frameon=False, loc="lower right", ncols=2)
     _bias_limits(limits, results[results["schedule"] == "decaying"])
 
 
@@ -64,7 +66,7 @@ def _bias_limits(ax: Axes, results: pd.DataFrame) -> None:
     ax.plot([], [], color="0.4", linewidth=1, label="exact")
     ax.set(xlabel=plots.LABELS["depth"], xticks=summary["depth"].unique())
     ax.set_title("Limits with decaying steps", loc="left")
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="lower right", ncols=3, columnspacing=0.8, handletextpad=0.3)
 
 
 def _seeds(results: pd.DataFrame) -> str:

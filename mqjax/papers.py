@@ -9,7 +9,8 @@ DEPTHS = [1, 2, 4]
 
 SWEEPS: dict[str, dict[str, Any]] = {
     "two-state": {"problem": "two-state", "depth": DEPTHS},
-    "star": {"problem": "star", "depth": DEPTHS},
+    # In float32, rounding stops the error at 1e-4.
+    "star": {"problem": "star", "depth": DEPTHS, "dtype": "float64"},
     "bias": {
         "problem": "bias",
         "variants": [

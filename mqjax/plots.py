@@ -39,7 +39,7 @@ def learning_curves(
     for index, (_, config) in enumerate(results.groupby("config_id", sort=False)):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
         values = reports.curves(config, metric).clip(1e-38 if logarithmic else -1e38, 1e38)
-        values = np.log10(values) if logarithmic else values
+        values = values.transform(np.log10) if logarithmic else values
         mean, spread = values.mean(axis=1), values.std(axis=1)
         line, low, high = (
             10**y if logarithmic else y for y in (mean, mean - spread, mean + spread)
@@ -63,15 +63,21 @@ def run_means(results: pd.DataFrame, metric: str | None = None, ax: Axes | None 
     ax, metric = styled(ax), metric or reports.default_metric(results)
     summary, varied = reports.summarize(results, metric), reports.varied_settings(results)
     labels = []
-    for index, row in enumerate(summary.itertuples()):
-        config = results[results["config_id"] == row.config_id]
+    for index, row in enumerate(summary.to_dict("records")):
+        config = results[results["config_id"] == row["config_id"]]
         seeds, colour = config.groupby("seed")[metric].mean(), COLOURS[index % len(COLOURS)]
         offsets = np.linspace(-0.25, 0.25, len(seeds) + 2)[1:-1]
         ax.plot(
             index + offsets, seeds, ".", color=colour, alpha=0.5, markeredgewidth=0, markersize=7
         )
         ax.errorbar(
-            index, row.run_mean, row.run_mean_se, fmt="_", color="black", capsize=3, markersize=16
+            index,
+            row["run_mean"],
+            row["run_mean_se"],
+            fmt="_",
+            color="black",
+            capsize=3,
+            markersize=16,
         )
         labels.append(_label(config, varied).replace(" (", "\n("))
     ax.set_xticks(range(len(labels)), labels)

@@ -24,7 +24,7 @@ class Problem:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the arrays that define the problem."""
-        arrays = [self.features, self.distribution, self.initial_weights]
+        arrays: list[Any] = [self.features, self.distribution, self.initial_weights]
         if isinstance(env := self.env, FiniteMDP):
             arrays += [env.transitions, env.rewards, env.terminal, env.start]
         # Rounded, so that the last bit of a renormalised row does not depend on the machine.

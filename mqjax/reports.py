@@ -18,8 +18,8 @@ def default_metric(results: pd.DataFrame) -> str:
 
 def varied_settings(results: pd.DataFrame) -> list[str]:
     """The settings that tell the configs apart, leaving out those that follow from others."""
-    configs, varied = results.drop_duplicates("config_id"), []
-    distinct = 1
+    configs, distinct = results.drop_duplicates("config_id"), 1
+    varied: list[str] = []
     for name in (name for name in Settings.model_fields if name in configs):
         if (count := len(configs.drop_duplicates([*varied, name]))) > distinct:
             varied, distinct = [*varied, name], count

@@ -41,7 +41,7 @@ class Decaying(eqx.Module):
         self.steps = checks.scalar("decay_steps", steps, "(0, inf)", "Use a number such as 300.")
 
     def __call__(self, step: Int[Array, ""]) -> Float[Array, ""]:
-        return self.initial / (1 + step.astype(self.steps.dtype) / self.steps)
+        return self.initial / (1 + step / self.steps)
 
 
 class QLearning(eqx.Module):

@@ -114,9 +114,8 @@ class Exploration(eqx.Module):
         self.steps = checks.scalar("steps", steps, "[0, inf)", "Use the length of ε's fall.")
 
     def __call__(self, step: Int[Array, "..."]) -> Float[Array, "..."]:
-        elapsed = step.astype(self.steps.dtype)
-        falling = self.start + (self.end - self.start) * (elapsed / jnp.maximum(self.steps, 1))
-        return jnp.where(elapsed < self.steps, falling, self.end)
+        falling = self.start + (self.end - self.start) * (step / jnp.maximum(self.steps, 1))
+        return jnp.where(step < self.steps, falling, self.end)
 
 
 class Player(NamedTuple):
@@ -147,7 +146,7 @@ class Replay(Source):
     """
 
     capacity: int = eqx.field(static=True)
-    epsilon: Callable[[Array], ArrayLike]
+    epsilon: Callable[[Array], Any]
 
     def __init__(self, capacity: int, epsilon: Callable[[Array], ArrayLike] | float) -> None:
         self.capacity = _buffer_size(capacity)
@@ -208,7 +207,8 @@ class Replay(Source):
             (player.state, action),
         )
         fresh = luck.restart, jnp.zeros_like(age), jnp.zeros_like(score)
-        return Player(*where(ended, fresh, (state, age, score)), ring), ended, score
+        state, age, carried = where(ended, fresh, (state, age, score))
+        return Player(state, age, carried, ring), ended, score
 
 
 @Compiled

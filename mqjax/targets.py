@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -70,7 +70,7 @@ def build_targets(
     return _build(key, env, q, states, actions, Lookahead(depth, breadth), discount, batch_axes=1)
 
 
-class _Request(eqx.Module):
+class _Request(NamedTuple):
     key: PRNGKeyArray
     env: Environment
     q: QFunction

@@ -1,6 +1,7 @@
 """What mqjax asks of an environment."""
 
-from typing import Any, Protocol
+from collections.abc import Hashable
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from mqjax import checks
 from mqjax.draws import Stream
 
-State = PyTree
-Observation = PyTree
+State: TypeAlias = PyTree
+Observation: TypeAlias = PyTree
 Transition = tuple[State, Float[Array, ""], Bool[Array, ""]]
+
+_REQUIRED = "num_actions", "reset", "step", "observe"
 
 
 class Environment(Protocol):
@@ -64,17 +67,20 @@ def _like(old: Array, new: ArrayLike) -> Array:
     return new if jnp.issubdtype(old.dtype, jax.dtypes.prng_key) else new.astype(old.dtype)
 
 
-def check_interface(env: object) -> None:
-    missing = [
-        name for name in ("num_actions", "reset", "step", "observe") if not hasattr(env, name)
-    ]
+def check_interface(env: Any) -> None:
+    # The class first: binding a method of an equinox module is slow.
+    missing = [name for name in _REQUIRED if not (hasattr(type(env), name) or hasattr(env, name))]
     if missing:
         raise ValueError(
             f"env={env!r} has no {', '.join(missing)}. Use mq.envs.make(name), mq.envs.FiniteMDP, "
             "or a pytree with num_actions, reset, step and observe."
         )
-    fix = "Make it a plain Python int."
-    checks.count("env.num_actions", getattr(env, "num_actions"), fix)  # noqa: B009
+    checks.count("env.num_actions", env.num_actions, "Make it a plain Python int.")
+    if jax.tree_util.all_leaves([env]) and not isinstance(env, Hashable):
+        raise ValueError(
+            f"env={env!r} is neither a pytree nor hashable, so it cannot be compiled. "
+            "Derive its class from equinox.Module."
+        )
 
 
 def check_states(name: str, env: Environment, states: State, batch: tuple[int, ...]) -> None:
@@ -82,10 +88,7 @@ def check_states(name: str, env: Environment, states: State, batch: tuple[int, .
     one = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
     wanted = jax.tree.map(lambda x: batch + x.shape, one)
     given = jax.tree.map(jnp.shape, states)
-    if jax.tree.structure(states) != jax.tree.structure(one) or (
-        [jnp.shape(x) for x in jax.tree.leaves(states)]
-        != [batch + x.shape for x in jax.tree.leaves(one)]
-    ):
+    if jax.tree.flatten(given) != jax.tree.flatten(wanted):
         per_action = ", stacked with one for each action" if batch else ""
         raise ValueError(
             f"{name} has shape {given}. Give it shape {wanted}: what env.reset returns{per_action}."

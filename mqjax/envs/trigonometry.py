@@ -2,6 +2,7 @@
 
 import math
 from functools import cache, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,10 @@ def _coefficients() -> tuple[list[float], ...]:
     return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist() for fit in fits)
 
 
+def _horner(coefficients: list[Any], x: Array) -> Array:
+    return reduce(lambda value, coefficient: value * x + coefficient, coefficients)
+
+
 @jax.jit
 def sincos(angle: Float[Array, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Within 3e-7 of the true values for |angle| < 10⁴; in float64, XLA's own."""
@@ -31,6 +36,6 @@ def sincos(angle: Float[Array, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]
     turns = jnp.round(angle * (1 / math.pi))
     rest = reduce(lambda x, part: x - turns * part, _PI_PARTS, angle)
     sign = 1 - 2 * (turns - 2 * jnp.floor(0.5 * turns))
-    sine, cosine = (reduce(lambda x, c: x * (rest * rest) + c, fit) for fit in _coefficients())
+    sine, cosine = (_horner(fit, rest * rest) for fit in _coefficients())
     # XLA copies cheap expressions into everything that uses them, but computes a quotient once.
     return rest * sine / sign, cosine / sign

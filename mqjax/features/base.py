@@ -5,7 +5,7 @@ the run to which an element belongs. Weights end in a lane axis too, of size 1 i
 """
 
 import abc
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 
 from mqjax.envs.base import Observation
 
-Code = PyTree
+Code: TypeAlias = PyTree
 """φ in whatever compact form its map likes. It does not depend on the weights."""
 
 Weights = Float[Array, "*weights lanes"]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
+from mqjax.settings import Settings
 from mqjax.sweeps.tables import Runs, to_frame
 
 FORMAT = 1
@@ -56,9 +57,10 @@ def save(folder: Path, runs: Runs) -> None:
 def load(out: str | os.PathLike[str]) -> pd.DataFrame:
     """Every run stored in a folder, in the form that `sweep` returns."""
     frame = to_frame(_read_folder(out)).drop_duplicates(["config_id", "seed", "step"])
-    return frame.sort_values(
-        list(frame.columns[: frame.columns.get_loc("step") + 1]), ignore_index=True
-    )
+    order = [
+        name for name in (*Settings.model_fields, "config_id", "seed", "step") if name in frame
+    ]
+    return frame.sort_values(order, ignore_index=True)
 
 
 def load_weights(out: str | os.PathLike[str]) -> dict[tuple[str, int], np.ndarray]:
@@ -86,14 +88,14 @@ def _read(path: Path) -> Runs:
             about, arrays = (
                 json.loads(file.metadata()["mqjax"]),
                 {name: file.get_tensor(name) for name in file.keys()},
-            )  # noqa: SIM118
+            )
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is damaged ({error}). Delete it and run the sweep again."
         ) from None
     if about["format"] > FORMAT:
         raise ValueError(
-            f"{path} has format {about['format']}, and this mqjax reads up to {FORMAT}. Upgrade mqjax."
+            f"{path} has format {about['format']}, newer than {FORMAT}. Upgrade mqjax."
         )
     return Runs(
         about["config_id"], about["settings"], arrays.pop("seeds"), arrays.pop("weights"), arrays

@@ -36,7 +36,7 @@ class Batch(eqx.Module):
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
         taken = jnp.arange(self.tree.num_actions)[:, None, None] == self.action
-        amounts = separately(jnp.where, taken, amounts / len(amounts), 0)
+        amounts = separately(lambda: jnp.where(taken, amounts / len(amounts), 0))
         return self.features.add(weights, self.root, amounts)
 
 

@@ -18,6 +18,10 @@ MAX_STEPS = 2_000_000_000  # the step counter is an int32
 BLOCK, MAX_BLOCK = 32, 4096
 
 
+def check_steps(steps: int) -> int:
+    return checks.count("steps", steps, "Use the number of updates.", most=MAX_STEPS)
+
+
 class Experiment(eqx.Module):
     """Four independent choices on one environment: q-function, source, lookahead and rule.
 
@@ -64,7 +68,7 @@ class Experiment(eqx.Module):
         lookahead = Lookahead() if lookahead is None else lookahead
         self.lookahead = checks.instance("lookahead", lookahead, Lookahead, "mq.Lookahead(depth)")
         self.discount = checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
-        self.steps = checks.count("steps", steps, "Use the number of updates.", most=MAX_STEPS)
+        self.steps = check_steps(steps)
         self.batch_size = checks.count("batch_size", batch_size, "Use 1 for one pair per update.")
         self.block = checks.count("block", block, "Use the default, 32.", most=MAX_BLOCK)
         self.log_points = min(checks.count("log_points", log_points, "Use 100."), self.steps)

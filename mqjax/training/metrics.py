@@ -55,7 +55,7 @@ def measure(
 ) -> dict[str, Array]:
     """One row of metrics. Errors and norms are infinite, not NaN, so that no mean skips them."""
     row, peak = {"weight_norm": _norm(weights)}, tally.peak
-    if isinstance(env := experiment.env, FiniteMDP):
+    if isinstance(env := experiment.env, FiniteMDP) and optimal_q is not None:
         q, live = _q_table(experiment, weights), ~jnp.asarray(env.terminal)[:, None]
         gaps = jnp.where(live, q - optimal_q, 0)
         row["q_error"] = _magnitude(gaps)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from mqjax import backend, checks, layout
 from mqjax.arrays import cast
@@ -61,10 +61,12 @@ class Group:
         stacked = jax.tree.map(lambda *xs: xp.stack(xs), *(arrays for arrays, _ in dials))
         experiment = experiments[0].with_dials(eqx.combine(stacked, dials[0][1]))
         experiment = eqx.tree_at(lambda e: e.rule, experiment, experiment.rule.simplified())
-        self.experiment = cast(experiment, experiment.dtype)
+        with _precision(experiment.dtype):
+            self.experiment = cast(experiment, experiment.dtype)
         self.optimal_q = None
         if isinstance(experiment.env, FiniteMDP):
-            self.optimal_q = _optimal_q(experiment.env, experiment.discount, experiment.dtype)
+            optimal_q = _optimal_q(experiment.env, experiment.discount, experiment.dtype)
+            self.optimal_q = xp.asarray(optimal_q)
         self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
 
         lanes = layout.lanes_for_runs(
@@ -115,7 +117,7 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
         weights, log = jax.device_put(
             (weights, log | {"step": for_each_key(experiment.logged_steps.astype(np.int32))})
         )
-    q = jax.tree.map(for_each_key, cast(experiment.q, experiment.dtype))
+        q = jax.tree.map(for_each_key, cast(experiment.q, experiment.dtype))
     return Run(eqx.tree_at(lambda q: q.weights, q, weights), log)
 
 
@@ -168,12 +170,6 @@ def _train_chunk(
 
 
 def _train_traced(group: Group) -> Outcome:
-    if group.experiment.dtype == "float64" and not jax.config.jax_enable_x64:
-        raise ValueError(
-            "dtype='float64' inside jit or vmap needs JAX's 64-bit mode. Make the outer call "
-            "under `with jax.enable_x64(True):`, or call train directly."
-        )
-
     def train_chunk(chunk: Array) -> Any:
         lanes = group.lanes(chunk)
         progress = loop.advance(loop.init(lanes), lanes, group.experiment.blocks)
@@ -194,10 +190,20 @@ def _bytes_per_run(experiment: Experiment) -> int:
 
 
 def _precision(dtype: str) -> AbstractContextManager[Any]:
-    return nullcontext() if backend.is_tracing() else jax.enable_x64(dtype == "float64")
+    """The mode in which to compute in `dtype`. Inside a trace, the caller has chosen it."""
+    if not backend.is_tracing():
+        return jax.enable_x64(dtype == "float64")
+    if dtype == "float64" and not jax.enable_x64.value:
+        raise ValueError(
+            "dtype='float64' inside jit or vmap needs JAX's 64-bit mode. Make the outer call "
+            "under `with jax.enable_x64(True):`, or call train directly."
+        )
+    return nullcontext()
 
 
-def _optimal_q(env: FiniteMDP, discounts: Any, dtype: str) -> Float[Array, "A S experiments"]:
+def _optimal_q(env: FiniteMDP, discounts: Any, dtype: str) -> Any:
+    """q* as [A, S, discounts], solved in float64 on the host."""
+
     def solve(env: FiniteMDP, discounts: Any) -> np.ndarray:
         distinct, which = np.unique(discounts, return_inverse=True)
         return np.stack([env.optimal_q(discount).T for discount in distinct], -1)[

@@ -1,0 +1,42 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mqjax as mq
+from mqjax import backend
+
+pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="kernels are joined only on CPU")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"problem": "cartpole"},
+        {"problem": "acrobot"},
+        {"problem": "star", "breadth": 2},
+        {"problem": "bias", "schedule": "decaying", "eta": 0.1},
+    ],
+    ids=lambda settings: settings["problem"],
+)
+def test_built_in_experiments_are_one_kernel_and_agree_with_plain_xla(settings, monkeypatch):
+    verdicts, is_inline = [], backend._is_inline
+    monkeypatch.setattr(
+        backend, "_is_inline", lambda jaxpr: verdicts.append(is_inline(jaxpr)) or verdicts[-1]
+    )
+    experiment = mq.experiment(settings | {"depth": 3, "steps": 71, "log_points": 3})
+    keys = jax.random.split(jax.random.key(0), 20)
+    joined = mq.train(keys, experiment)
+    assert verdicts and all(verdicts)
+    plain = jax.jit(mq.train)(keys, experiment)
+    np.testing.assert_allclose(joined.q.weights, plain.q.weights, atol=1e-4)
+
+
+def test_operations_that_need_the_runtime_still_run():
+    call = backend.Compiled(lambda x, unused: jnp.sort(x).at[x.argmax()].add(1))
+    np.testing.assert_array_equal(call(np.array([3.0, 1.0, 2.0]), np.ones(1)), [2, 2, 3])
+
+
+def test_a_kernel_may_have_a_parameter_that_the_compiler_finds_unused():
+    call = backend.Compiled(lambda x, y: x + (y & 0))
+    assert call(np.int32(1), np.int32(2)) == 1
