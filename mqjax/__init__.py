@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from mqjax.assembly import experiment
     from mqjax.lookahead import Lookahead
     from mqjax.q_functions import LinearQ
-    from mqjax.reports import summarize
+    from mqjax.reports import compare, summarize
     from mqjax.rules import Decaying, QLearning
+    from mqjax.settings import read_settings
+    from mqjax.sweeps.planning import plan
     from mqjax.sweeps.run import sweep
     from mqjax.sweeps.store import load, load_weights
     from mqjax.targets import build_target, build_targets
@@ -28,12 +30,15 @@ __all__ = [
     "Run",
     "build_target",
     "build_targets",
+    "compare",
     "envs",
     "experiment",
     "features",
     "load",
     "load_weights",
+    "plan",
     "plots",
+    "read_settings",
     "sources",
     "summarize",
     "sweep",
@@ -49,9 +54,12 @@ _HOMES = {
     "Run": "training.runner",
     "build_target": "targets",
     "build_targets": "targets",
+    "compare": "reports",
     "experiment": "assembly",
     "load": "sweeps.store",
     "load_weights": "sweeps.store",
+    "plan": "sweeps.planning",
+    "read_settings": "settings",
     "summarize": "reports",
     "sweep": "sweeps.run",
     "train": "training.runner",

@@ -84,6 +84,11 @@ def where(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(choose, if_true, if_false)
 
 
+def as_jax(tree: PyTree) -> PyTree:
+    """Turn NumPy's arrays, which a tracer cannot index, into JAX's."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, tree)
+
+
 def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
     """Give every floating-point array in `tree` one dtype."""
     return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)

@@ -1,13 +1,15 @@
 """From settings to an experiment: fill in the defaults, then build the parts."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from mqjax import checks, problems
+from mqjax import checks, mdp_files, problems
 from mqjax.envs import FiniteMDP
 from mqjax.features import Features, Gaussian, Table, Tabular
 from mqjax.features.gaussian import default_width
@@ -15,9 +17,10 @@ from mqjax.lookahead import Lookahead
 from mqjax.problems import Problem
 from mqjax.q_functions import LinearQ
 from mqjax.rules import Decaying, QLearning
-from mqjax.settings import Seeds, Settings, by_name, parse
+from mqjax.settings import Seeds, Settings, by_name, is_mdp_file, parse
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
-from mqjax.training.experiment import BLOCK, Experiment, check_steps
+from mqjax.spelling import choice
+from mqjax.training.experiment import BLOCK, Experiment, check_discount, check_steps
 
 
 def experiment(settings: Mapping[str, Any]) -> Experiment:
@@ -29,18 +32,43 @@ def experiment(settings: Mapping[str, Any]) -> Experiment:
                 f"{name}={value!r} asks for several runs. Use mq.sweep, or give mq.experiment "
                 "single values and mq.train a batch of keys."
             )
-    return assemble(resolve(parse(Settings, values)))
+    given = parse(Settings, values)
+    return assemble(resolve(given, *find_problem(given.problem)))
 
 
-def resolve(given: Settings) -> Settings:
-    """The settings in effect: defaults filled in, and None for those that change nothing."""
-    problem = problems.BY_NAME[given.problem]()
-    values = {**problem.defaults, **given.model_dump(exclude_none=True)}
+class Config(NamedTuple):
+    """The settings in effect, with the problem as it stood when they were read."""
+
+    settings: Any  # a `Settings`, with None just where it is never read
+    problem: Problem
+
+    @property
+    def id(self) -> str:
+        """A hash of what determines the results: the problem's arrays count, its name does not.
+
+        Settings at their declared defaults are left out, so that adding one changes no id.
+        """
+        values = self.settings.model_dump(exclude={"problem"}, exclude_defaults=True)
+        text = json.dumps(values, sort_keys=True) + self.problem.fingerprint
+        # The letter keeps a spreadsheet from reading an id as a number.
+        return "c" + hashlib.sha256(text.encode()).hexdigest()[:15]
+
+
+def find_problem(name: str) -> tuple[str, Problem]:
+    """The problem that `name` stands for, and that name as results will show it."""
+    if is_mdp_file(name):
+        return name, mdp_files.read(name)
+    name = choice("problem", name, problems.BY_NAME, ", or an MDP file (.json or .npz)")
+    return name, problems.BY_NAME[name]()
+
+
+def resolve(given: Settings, name: str, problem: Problem) -> Config:
+    """Fill in the defaults, and set to None whatever would change nothing."""
+    values = {**problem.defaults, **given.model_dump(exclude_none=True), "problem": name}
 
     def settle(applies: bool, **defaults: Any) -> None:
-        values.update(
-            {name: values.get(name, d) if applies else None for name, d in defaults.items()}
-        )
+        for setting, default in defaults.items():
+            values[setting] = values.get(setting, default) if applies else None
 
     def require(name: str, options: list[str]) -> None:
         if values.setdefault(name, options[0]) not in options:
@@ -65,12 +93,11 @@ def resolve(given: Settings) -> Settings:
     settle(replay or collects, time_limit=problem.env.time_limit)
     values["breadth"] = Lookahead(given.depth, given.breadth).effective_breadth(problem.env)
     values["log_points"] = min(given.log_points, steps)
-    return Settings(**values)
+    return Config(Settings(**values), problem)
 
 
-def assemble(resolved: Settings) -> Experiment:
-    settings: Any = resolved  # what `resolve` left as None is never read
-    problem = problems.BY_NAME[settings.problem]()
+def assemble(config: Config) -> Experiment:
+    settings, problem = config
     return Experiment(
         env=(env := _environment(settings, problem)),
         q=_q_function(settings, problem),
@@ -84,6 +111,12 @@ def assemble(resolved: Settings) -> Experiment:
         log_points=settings.log_points,
         dtype=settings.dtype,
     )
+
+
+def dials(settings: Any) -> tuple[Any, ...]:
+    """`assemble(…).dials()`, without building the rest."""
+    exploration = [_exploration(settings)] if settings.source == "replay" else []
+    return check_discount(settings.discount), _rule(settings), *exploration
 
 
 def _environment(settings: Any, problem: Problem) -> Any:
@@ -108,29 +141,39 @@ def _q_function(settings: Any, problem: Problem) -> LinearQ:
     q = LinearQ.zeros(features, env.num_actions)
     if settings.initial_weights is not None:
         return LinearQ(features, q.weights + settings.initial_weights)
-    if settings.features == "table" and problem.initial_weights is not None:
+    if problem.initial_weights is None:
+        return q
+    if settings.features == "table":
         return LinearQ(features, problem.initial_weights)
+    if problem.features is None:  # one weight per pair, in the order of the rewards
+        return LinearQ(features, problem.initial_weights.reshape(env.num_states, -1).T)
     return q
+
+
+def _exploration(settings: Any) -> Exploration:
+    fix = "Use the share of the run in which ε falls, such as 0.5."
+    share = checks.scalar("epsilon_fraction", settings.epsilon_fraction, "[0, 1]", fix)
+    fall = share * settings.steps
+    return Exploration(start=settings.epsilon_start, end=settings.epsilon_end, steps=fall)
 
 
 def _source(settings: Any, problem: Problem, env: Any) -> Source:
     if settings.source == "replay":
-        fix = "Use the share of the run in which ε falls, such as 0.5."
-        fall = settings.steps * checks.scalar(
-            "epsilon_fraction", settings.epsilon_fraction, "[0, 1]", fix
-        )
-        epsilon = Exploration(start=settings.epsilon_start, end=settings.epsilon_end, steps=fall)
-        return Replay(settings.buffer_size, epsilon)
-    # A fixed buffer is part of the problem, like a data set: every seed gets the same one.
+        return Replay(settings.buffer_size, _exploration(settings))
     if not isinstance(env, FiniteMDP):
-        return Buffer.from_random_play(jax.random.key(0), env, settings.buffer_size)
+        return Buffer.from_random_play(_fixed_key(), env, settings.buffer_size)
     live = np.repeat(~env.terminal[:, None], env.num_actions, axis=1)
     distribution = Distribution(
         live / live.sum() if problem.distribution is None else problem.distribution
     )
     if settings.source == "buffer":
-        return Buffer.from_distribution(jax.random.key(0), distribution, settings.buffer_size)
+        return Buffer.from_distribution(_fixed_key(), distribution, settings.buffer_size)
     return distribution
+
+
+def _fixed_key() -> jax.Array:
+    """A fixed buffer is part of the problem, like a data set: every seed gets the same one."""
+    return jax.random.key(0, impl="threefry2x32")
 
 
 def _rule(settings: Any) -> QLearning:

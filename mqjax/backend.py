@@ -1,14 +1,14 @@
 """Everything that depends on the compiler or the hardware. None of it changes a result."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from itertools import chain
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+import psutil
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
@@ -58,9 +58,8 @@ class Compiled(Generic[T]):
 
     def __init__(self, function: Callable[..., T], *, donate_first: bool = False) -> None:
         def rejoined(donated: Any, arrays: list[Any], others: tuple[Any, ...], tree: Any) -> T:
-            leaves = (
-                o if array is None else array for array, o in zip(arrays, others, strict=True)
-            )
+            pairs = zip(arrays, others, strict=True)
+            leaves = (other if array is None else array for array, other in pairs)
             return function(*donated, *tree.unflatten(leaves))
 
         def tuned(*arguments: Any) -> T:
@@ -73,11 +72,23 @@ class Compiled(Generic[T]):
     def __call__(self, *arguments: Any) -> T:
         if is_tracing():
             return self._function(*arguments)
+        return (self._on_cpu if on_cpu() else self._anywhere)(*self._split(arguments))
+
+    def shapes(self, *arguments: Any) -> Any:
+        """The shapes and dtypes of the result, without compiling."""
+        return self._anywhere.eval_shape(*self._split(arguments))
+
+    def peak_bytes(self, *arguments: Any) -> int:
+        """The memory that a call needs beyond its arguments, by XLA's own account."""
+        jitted = self._on_cpu if on_cpu() else self._anywhere
+        memory: Any = jitted.lower(*self._split(arguments)).compile().memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         leaves, tree = jax.tree.flatten(arguments[self._donated :])
         arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
         others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        jitted = self._on_cpu if on_cpu() else self._anywhere
-        return jitted(arguments[: self._donated], arrays, others, tree)
+        return arguments[: self._donated], arrays, others, tree
 
 
 def separately(function: Callable[..., T], *arguments: Any) -> T:
@@ -113,32 +124,27 @@ def _is_inline(jaxpr: core.Jaxpr) -> bool:
     return names <= _INLINE and all(map(_is_inline, core.subjaxprs(jaxpr)))
 
 
-def workers() -> int:
-    """Compiled calls to keep in flight: one per core, since each runs on one."""
-    if not on_cpu() or is_tracing():
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def slots() -> list[Any]:
+    """A device for each compiled call to keep in flight. On CPU, each call takes one core."""
+    chosen = jax.default_device.value
+    devices = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+    if is_tracing():
+        return devices[:1]
+    if not on_cpu():
+        return devices
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return list(islice(cycle(devices), max(cores or 1, len(devices))))
 
 
-@cache
-def _pool(size: int, process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size, "mqjax")
+def memory_budget(total: int | None) -> int:
+    """Bytes for one call in flight: its share of `total`, or of half the memory that there is."""
+    in_flight = slots()
+    if total is not None:
+        return total // len(in_flight)
+    if not on_cpu():
+        return in_flight[0].memory_stats()["bytes_limit"] // 2
+    return psutil.virtual_memory().total // 2 // len(in_flight)
 
 
-def in_parallel(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """Run jobs on all cores and yield their results in order."""
-    jobs = list(jobs)
-    if len(jobs) == 1 or workers() == 1:
-        return (job() for job in jobs)
-    # These settings are local to a thread, and the workers need the caller's.
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def run(job: Callable[[], T]) -> T:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return jax.block_until_ready(job())
-
-    pool = _pool(workers(), os.getpid())
-    if len(jobs) > workers():
-        return pool.map(run, jobs)
-    # A core for each: the caller takes the first, which saves waking a thread for a short job.
-    return chain((job() for job in jobs[:1]), pool.map(run, jobs[1:]))
+def to_device(arrays: T) -> T:
+    return jax.device_put(arrays, jax.default_device.value)

@@ -3,11 +3,9 @@
 A traced value cannot be read, so only its shape is checked.
 """
 
-import difflib
 import math
 import numbers
 import reprlib
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -49,17 +47,6 @@ def instance(name: str, value: Any, kind: type, example: str) -> Any:
     if not isinstance(value, kind):
         raise ValueError(f"{name}={reprlib.repr(value)} is not a {kind.__name__}. Use {example}.")
     return value
-
-
-def choice(name: str, value: Any, options: Iterable[str]) -> str:
-    """Return the option that `value` spells, in any letter case."""
-    known = {option.lower(): option for option in options}
-    spelt = str(value).strip().lower()
-    if spelt in known:
-        return known[spelt]
-    nearest = difflib.get_close_matches(spelt, known, n=1)
-    hint = f"Did you mean {known[nearest[0]]!r}? " if nearest else ""
-    raise ValueError(f"{name}={value!r} is unknown. {hint}Use one of: {', '.join(known.values())}.")
 
 
 def as_arrays(tree: Any) -> Any:

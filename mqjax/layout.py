@@ -1,48 +1,53 @@
 """How much work goes side by side, by backend. These sizes set speed and memory, never a draw."""
 
 import math
+from typing import NamedTuple
 
 from mqjax import backend
 
 _VECTOR = 16  # float32 lanes in the widest CPU registers
 _CPU_LANES = 64  # runs in one call; more spill out of the cache
-_CPU_LEAVES = 8192  # leaves in flight that the second cache holds
-_CPU_CHUNK_LEAVES = 1024  # and the first
-_CPU_REPLAY_BYTES = 2**30
+_CPU_LEAVES = 8192  # leaves in flight that a core's second cache holds
+_CPU_CHUNK_LEAVES = 1024  # and its first
 _WORTH_A_THREAD = 2**15  # leaves whose targets take longer than waking another core
-
-# On an accelerator, as much as fits.
-_DEVICE_LEAVES = 2**21
-_DEVICE_BYTES = 2**32
+_DEVICE_LEAVES = 2**21  # enough to fill an accelerator
 
 
-def lanes_for_runs(runs: int, leaves: int, wide: bool, bytes_per_run: int) -> int:
-    """Runs per compiled call, where each has `leaves` leaves in one step's trees."""
+class Layout(NamedTuple):
+    lanes: int  # runs, or roots, in one compiled call
+    room: int  # leaves that the call may hold at once
+
+
+def for_runs(
+    runs: int, leaves: int, wide: bool, *, run_bytes: int, leaf_bytes: int, budget: int
+) -> Layout:
+    """Lay out runs with `leaves` leaves per step, in calls that each keep within `budget` bytes."""
+    room = min(_CPU_LEAVES if backend.on_cpu() else _DEVICE_LEAVES, budget // 4 // leaf_bytes)
+    most = min(room // leaves, (budget - room * leaf_bytes) // run_bytes)
+    share = math.ceil(runs / len(backend.slots()))
     if not backend.on_cpu():
-        return _even(runs, min(_DEVICE_LEAVES // leaves, _DEVICE_BYTES // bytes_per_run))
-    most = min(_CPU_LANES, _CPU_LEAVES // leaves, _CPU_REPLAY_BYTES // bytes_per_run)
-    return 1 if wide else _vectorised(_even(math.ceil(runs / backend.workers()), most), leaves)
+        return Layout(_even(share, most), max(room, 1))
+    return Layout(1 if wide else _vectorised(share, min(most, _CPU_LANES), leaves), max(room, 1))
 
 
-def grows_ahead(lanes: int, leaves: int, block: int) -> bool:
-    """Whether a block's trees grow at once. That pays where one step's are too few to vectorise."""
+def grows_ahead(lanes: int) -> bool:
+    """Whether a block's trees should grow at once: yes, if one step's cannot fill the hardware."""
+    return lanes < _VECTOR or not backend.on_cpu()
+
+
+def for_roots(roots: int, leaves: int, wide: bool) -> tuple[int, Layout]:
+    """Cut a batch of trees into a number of shares, one per core, and those into chunks."""
     if not backend.on_cpu():
-        return lanes * leaves * block <= _DEVICE_LEAVES
-    return lanes < _VECTOR and lanes * leaves * block <= _CPU_LEAVES
-
-
-def split_roots(roots: int, leaves: int, wide: bool) -> tuple[int, int, int]:
-    """Cut a batch of trees into shares (one per core), chunks per share, and roots per chunk."""
-    if not backend.on_cpu():
-        shares, lanes = 1, _even(roots, _DEVICE_LEAVES // leaves)
-    else:
-        work = roots * leaves * (_VECTOR if wide else 1)
-        shares = max(1, min(backend.workers(), roots, work // _WORTH_A_THREAD))
-        # Small trees fill the first cache; deep ones still want a few vectors of roots.
+        room = _DEVICE_LEAVES // (_VECTOR if wide else 1)
+        return 1, Layout(_even(roots, room // leaves), room)
+    work = roots * leaves * (_VECTOR if wide else 1)
+    shares = max(1, min(len(backend.slots()), roots, work // _WORTH_A_THREAD))
+    if wide:
+        most, room = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
+    else:  # small trees fill the first cache; deep ones still want a few vectors of roots
         most = max(_CPU_CHUNK_LEAVES // leaves, min(_CPU_LANES, _CPU_LEAVES // leaves))
-        lanes = _vectorised(_even(math.ceil(roots / shares), _VECTOR if wide else most), leaves)
-        lanes = 1 if wide and lanes * leaves > _CPU_CHUNK_LEAVES else lanes
-    return shares, math.ceil(roots / (shares * lanes)), lanes
+        room = _CPU_LEAVES
+    return shares, Layout(_vectorised(math.ceil(roots / shares), most, leaves), room)
 
 
 def _even(items: int, most: int) -> int:
@@ -51,8 +56,10 @@ def _even(items: int, most: int) -> int:
     return math.ceil(items / groups) if groups else 1
 
 
-def _vectorised(lanes: int, leaves: int) -> int:
-    """Pad lanes to whole vectors; or, if they are few, let one tree vectorise over its leaves."""
+def _vectorised(items: int, most: int, leaves: int) -> int:
+    """Even groups of whole vectors; or of one item, if few fit and its leaves can fill a vector."""
+    most = most - most % _VECTOR if most >= _VECTOR else 1 << max(most, 1).bit_length() - 1
+    lanes = _even(items, most)
     if lanes >= _VECTOR:
         return _VECTOR * math.ceil(lanes / _VECTOR)
     return 1 if leaves >= 2 * _VECTOR else 1 << (lanes - 1).bit_length()

@@ -1,14 +1,17 @@
 """Figures from a table of results. Each function draws on an optional Axes and returns it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.ticker import EngFormatter, NullLocator
 
-from mqjax import reports
+from mqjax import bootstrap, reports
+from mqjax.spelling import choice
 
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -19,8 +22,12 @@ LABELS = {
     "q_bias": r"bias  mean$\,(q - q^*)$",
     "episode_return": "episode return",
     "weight_norm": r"$|w|$",
+    "step": "steps",
+    "simulator_calls": "simulator calls",
     "depth": "depth $n$",
     "breadth": "breadth $m$",
+    "learning_rate": r"step size $\alpha$",
+    "eta": r"regularization $\eta$",
 }
 _SYMBOLS = {"depth": "$n$", "breadth": "$m$", "eta": r"$\eta$", "learning_rate": r"$\alpha$"}
 _LOGARITHMIC = ("q_error", "weight_norm")
@@ -28,60 +35,163 @@ _LOG_RANGE = 1e-12, 1e12
 
 
 def learning_curves(
-    results: pd.DataFrame, metric: str | None = None, ax: Axes | None = None
+    results: pd.DataFrame,
+    metric: str | None = None,
+    ax: Axes | None = None,
+    *,
+    x: str = "step",
+    band: str = "interval",
 ) -> Axes:
-    """A line per config: the mean over seeds, in a band of one standard deviation.
+    """A line per config, the mean over seeds, against `step`, `simulator_calls` or `seconds`.
 
-    Errors and norms get a logarithmic axis, and the mean and deviation of their logarithms.
+    `band` is the mean's 95% bootstrap `interval`, or one standard `deviation`. For errors and
+    norms, which span decades, these are statistics of the logarithm.
     """
-    ax, metric = styled(ax), metric or reports.default_metric(results)
-    logarithmic, varied = metric in _LOGARITHMIC, reports.varied_settings(results)
+    x = choice("x", x, ("step", "simulator_calls", "seconds"))
+    band, metric = (
+        choice("band", band, ("interval", "deviation")),
+        reports.choose_metric(results, metric),
+    )
+    ax, logarithmic, varied = styled(ax), metric in _LOGARITHMIC, reports.varied_settings(results)
     for index, (_, config) in enumerate(results.groupby("config_id", sort=False)):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
         values = reports.curves(config, metric).clip(1e-38 if logarithmic else -1e38, 1e38)
         values = values.transform(np.log10) if logarithmic else values
         mean, spread = values.mean(axis=1), values.std(axis=1)
-        line, low, high = (
-            10**y if logarithmic else y for y in (mean, mean - spread, mean + spread)
+        ends = (
+            bootstrap.band(values.to_numpy())
+            if band == "interval"
+            else (mean - spread, mean + spread)
         )
-        colour, dash = COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
-        ax.plot(values.index, line, dash, color=colour, linewidth=1.5, label=_label(config, varied))
-        ax.fill_between(values.index, low, high, color=colour, alpha=0.15, linewidth=0)
-    if logarithmic:
-        ax.set_yscale("log")
-        bottom, top = ax.get_ylim()
-        if bottom < _LOG_RANGE[1] and top > _LOG_RANGE[0]:
-            ax.set_ylim(max(bottom, _LOG_RANGE[0]), min(top, _LOG_RANGE[1]))
-    ax.set(xlabel="steps", ylabel=LABELS.get(metric, metric), xlim=(0, results["step"].max()))
-    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+        line, low, high = (10**y if logarithmic else y for y in (mean, *ends))
+        along, look = config.groupby("step")[x].mean(), _look(index)
+        ax.plot(along, line, linewidth=1.5, label=_config_label(config, varied), **look)
+        ax.fill_between(along, low, high, color=look["color"], alpha=0.15, linewidth=0)
+    _scale_y(ax, metric)
+    ax.set(xlabel=LABELS.get(x, x), ylabel=LABELS[metric])
+    lengths = results.groupby("config_id")[x].max()
+    if lengths.max() > 30 * lengths.min():
+        ax.set_xscale("log")
+    else:
+        ax.set_xlim(0, lengths.max())
+        ax.locator_params("x", nbins=5)
+        if x != "seconds":
+            ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.legend(frameon=False)
     return ax
 
 
 def run_means(results: pd.DataFrame, metric: str | None = None, ax: Axes | None = None) -> Axes:
-    """Each config's mean over the whole run: a dot per seed, and their mean ± standard error."""
-    ax, metric = styled(ax), metric or reports.default_metric(results)
-    summary, varied = reports.summarize(results, metric), reports.varied_settings(results)
-    labels = []
-    for index, row in enumerate(summary.to_dict("records")):
-        config = results[results["config_id"] == row["config_id"]]
-        seeds, colour = config.groupby("seed")[metric].mean(), COLOURS[index % len(COLOURS)]
+    """Each config's mean over the whole run: a dot per seed, and their mean with its interval."""
+    metric, varied = reports.choose_metric(results, metric), reports.varied_settings(results)
+    ax, labels = styled(ax), []
+    for index, (_, config) in enumerate(results.groupby("config_id", sort=False)):
+        seeds = reports.per_seed(config, metric)["run_mean"].clip(-1e38, 1e38)
         offsets = np.linspace(-0.25, 0.25, len(seeds) + 2)[1:-1]
-        ax.plot(
-            index + offsets, seeds, ".", color=colour, alpha=0.5, markeredgewidth=0, markersize=7
-        )
-        ax.errorbar(
-            index,
-            row["run_mean"],
-            row["run_mean_se"],
-            fmt="_",
-            color="black",
-            capsize=3,
-            markersize=16,
-        )
-        labels.append(_label(config, varied).replace(" (", "\n("))
+        ax.plot(index + offsets, seeds, "o", color=_look(index)["color"], alpha=0.5, mew=0, ms=4)
+        value, low, high = bootstrap.mean(seeds)
+        error = np.maximum([[value - low], [high - value]], 0)
+        ax.errorbar(index, value, error, fmt="_", color="black", capsize=3, markersize=16)
+        labels.append(_config_label(config, varied).replace(" (", "\n("))
+    _scale_y(ax, metric)
     ax.set_xticks(range(len(labels)), labels)
-    ax.set(ylabel=f"{LABELS.get(metric, metric)}, whole run", xlim=(-0.6, len(labels) - 0.4))
+    ax.set(ylabel=f"{LABELS[metric]}, whole run", xlim=(-0.6, len(labels) - 0.4))
+    return ax
+
+
+def sensitivity(
+    results: pd.DataFrame,
+    setting: str = "learning_rate",
+    metric: str | None = None,
+    ax: Axes | None = None,
+    *,
+    statistic: str = "final",
+) -> Axes:
+    """`final` or `run_mean` against one setting, with a line for each value of the others.
+
+    A config with a diverged seed is a cross above the axes, not a point on its line. An
+    error too small for the axis is a triangle at its foot.
+    """
+    metric, statistic = (
+        reports.choose_metric(results, metric),
+        choice("statistic", statistic, reports.STATISTICS),
+    )
+    setting = choice("setting", setting, reports.setting_columns(results))
+    ax, summary = styled(ax), reports.summarize(results, metric).dropna(subset=setting)
+    others = [name for name in reports.varied_settings(summary) if name != setting]
+    lines = summary.groupby(others, sort=False, dropna=False) if others else [((), summary)]
+    for index, (_, line) in enumerate(lines):
+        line, look = line.sort_values(setting), _look(index)
+        calm = line["diverged"] == 0
+        value, low, high = (line[statistic + end].where(calm) for end in ("", "_low", "_high"))
+        ax.plot(line[setting], value, marker="o", ms=4, label=_label(line.iloc[0], others), **look)
+        ax.vlines(line[setting], low, high, color=look["color"], linewidth=1)
+        if metric in _LOGARITHMIC and value.max() > _LOG_RANGE[0]:
+            for place in line[setting][value < _LOG_RANGE[0]]:
+                ax.plot(place, _LOG_RANGE[0], "v", color=look["color"], clip_on=False)
+        above = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        for place in line[setting][~calm]:
+            ax.plot(place, 1.02 + 0.03 * index, "x", color=look["color"], **above)
+    if summary["diverged"].any():
+        ax.plot([], [], "x", color="0.3", label="some seeds diverged")
+    _mark_values(ax, np.sort(summary[setting].unique()))
+    _scale_y(ax, metric)
+    ax.set(xlabel=LABELS.get(setting, setting), ylabel=_statistic_label(metric, statistic))
+    ax.legend(frameon=False)
+    return ax
+
+
+def heat_map(
+    results: pd.DataFrame,
+    metric: str | None = None,
+    ax: Axes | None = None,
+    *,
+    statistic: str = "final",
+) -> Axes:
+    """`final` or `run_mean` by depth and breadth. Where other settings vary, the best-ranked."""
+    metric, statistic = (
+        reports.choose_metric(results, metric),
+        choice("statistic", statistic, reports.STATISTICS),
+    )
+    summary = reports.summarize(results, metric)
+    cells = (
+        summary.sort_values("rank")
+        .drop_duplicates(["depth", "breadth"])
+        .set_index(["depth", "breadth"])
+    )
+    values, diverged, seeds = (
+        cells[name].unstack().astype(float) for name in (statistic, "diverged", "seeds")
+    )
+    if 1 in values.index:  # breadth has no effect at depth 1, so one run fills the row
+        for table in values, diverged, seeds:
+            table.loc[1] = table.loc[1].iloc[0]
+    shown = values.where(diverged == 0).to_numpy()
+    finite = shown[np.isfinite(shown)]
+    spans_decades = metric in _LOGARITHMIC and finite.size and 0 < 20 * finite.min() < finite.max()
+    # Lighter is better.
+    colours = plt.get_cmap("viridis" if metric == "episode_return" else "viridis_r").with_extremes(
+        bad="0.9"
+    )
+    ax = styled(ax)
+    image = ax.imshow(
+        shown, colours, LogNorm() if spans_decades else Normalize(), aspect="auto", origin="lower"
+    )
+    for (row, column), value in np.ndenumerate(values):
+        lost, total = diverged.to_numpy()[row, column], seeds.to_numpy()[row, column]
+        if not np.isnan(total):
+            words = f"{lost:.0f} of {total:.0f}\ndiverged" if lost else f"{value:.3g}"
+            light = lost or np.isnan(value) or image.to_rgba(value)[1] > 0.6
+            ax.text(
+                column, row, words, ha="center", va="center", color="black" if light else "white"
+            )
+    if finite.size:
+        ax.figure.colorbar(image, ax=ax, label=_statistic_label(metric, statistic))
+    ax.set_xticks(range(len(values.columns)), values.columns)
+    ax.set_yticks(range(len(values)), values.index)
+    ax.set(xlabel=LABELS["breadth"], ylabel=LABELS["depth"])
+    ax.grid(False)
+    if len(cells) < len(summary):
+        ax.set_title("The best-ranked setting in each cell", loc="right", fontsize="medium")
     return ax
 
 
@@ -94,16 +204,51 @@ def styled(ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _label(config: pd.DataFrame, varied: list[str]) -> str:
-    def text(value: Any) -> str:
-        return f"{value:g}" if isinstance(value, float) else str(value).replace("$", r"\$")
+def text(value: Any) -> str:
+    """A value as matplotlib will print it to the letter."""
+    return f"{value:.8g}" if isinstance(value, float) else str(value).replace("$", r"\$")
 
-    first = config.iloc[0]
+
+def _look(index: int) -> dict[str, Any]:
+    turn, colour = divmod(index, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+
+
+def _mark_values(ax: Axes, values: np.ndarray) -> None:
+    """Tick a setting's values, on a logarithmic axis if they span a decade; 0 may be one."""
+    if values.dtype.kind not in "if":
+        return
+    positive = values[values > 0]
+    if values[0] >= 0 and positive.size and positive[-1] >= 10 * positive[0]:
+        if values[0]:
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=positive[0], linscale=0.5)
+    if len(values) <= 8:
+        ax.set_xticks(values, list(map(text, values)))
+        ax.xaxis.set_minor_locator(NullLocator())
+
+
+def _scale_y(ax: Axes, metric: str) -> None:
+    if metric in _LOGARITHMIC and ax.dataLim.y1 > 20 * max(ax.dataLim.y0, 0):
+        ax.set_yscale("log")
+        bottom, top = ax.get_ylim()
+        if bottom < _LOG_RANGE[1] and top > _LOG_RANGE[0]:
+            ax.set_ylim(max(bottom, _LOG_RANGE[0]), min(top, _LOG_RANGE[1]))
+
+
+def _statistic_label(metric: str, statistic: str) -> str:
+    return f"{LABELS[metric]}, {'final' if statistic == 'final' else 'whole run'}"
+
+
+def _label(row: Mapping[str, Any] | pd.Series, names: list[str]) -> str:
     named = (
-        f"{_SYMBOLS.get(name, name)} = {text(first[name])}"
-        for name in varied
-        if pd.notna(first[name])
+        f"{_SYMBOLS.get(name, name)} = {text(row[name])}" for name in names if pd.notna(row[name])
     )
-    label = ", ".join(named) or text(first["problem"])
-    diverged = config.groupby("seed")["diverged"].any()
+    # A legend hides a label that begins with an underscore.
+    return ", ".join(named) or text(row["problem"]).replace("_", "\u200b_", 1)
+
+
+def _config_label(config: pd.DataFrame, varied: list[str]) -> str:
+    label, diverged = _label(config.iloc[0], varied), config.groupby("seed")["diverged"].any()
     return f"{label} ({diverged.sum()} of {len(diverged)} diverged)" if diverged.any() else label

@@ -27,9 +27,11 @@ class Problem:
         arrays: list[Any] = [self.features, self.distribution, self.initial_weights]
         if isinstance(env := self.env, FiniteMDP):
             arrays += [env.transitions, env.rewards, env.terminal, env.start]
-        # Rounded, so that the last bit of a renormalised row does not depend on the machine.
-        parts = (b"" if x is None else np.asarray(x, "<f4").tobytes() for x in arrays)
-        return hashlib.sha256(b"|".join(parts)).hexdigest()
+        digest = hashlib.sha256(type(self.env).__name__.encode())
+        for array in arrays:
+            digest.update(repr(np.shape(array)).encode())
+            digest.update(b"" if array is None else (np.asarray(array, "<f8") + 0).tobytes())
+        return digest.hexdigest()
 
 
 def two_state() -> Problem:

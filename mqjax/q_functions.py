@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from mqjax import checks
-from mqjax.envs.base import Environment, Observation
+from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features import Features, Table
 
 
@@ -71,8 +71,7 @@ class LinearQ(eqx.Module):
                 f"q has {self.num_actions} actions, but the environment has {env.num_actions}. "
                 "Give the weights, or the table of features, one row per action."
             )
-        observation = jax.eval_shape(lambda: env.observe(env.reset(jax.random.key(0))))
-        self.features.check_fits(observation, getattr(env, "num_states", None))
+        self.features.check_fits(first_state(env)[1], getattr(env, "num_states", None))
 
 
 @jax.jit

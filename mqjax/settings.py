@@ -3,12 +3,15 @@
 Ranges are checked by the parts that the settings build; see `assembly`.
 """
 
+import os
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from mqjax import checks
+from mqjax.spelling import choice
 
 
 def _number(value: Any) -> Any:
@@ -23,7 +26,6 @@ Count = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 
 CHOICES = {
-    "problem": ("two-state", "star", "bias", "no-solution", "three-cycle", "cartpole", "acrobot"),
     "rule": ("q-learning",),
     "schedule": ("constant", "decaying"),
     "optimizer": ("sgd", "adam", "rmsprop", "adagrad"),
@@ -38,7 +40,9 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    problem: str = Field(description="the problem to learn")
+    problem: Annotated[str, BeforeValidator(str)] = Field(
+        description="a built-in problem, such as star or cartpole, or an MDP file"
+    )
     depth: Count = Field(1, description="n, the steps from the root to a leaf")
     breadth: Count = Field(1, description="m, the draws of each action at each node")
     rule: str = Field("q-learning", description="how the weights move")
@@ -87,26 +91,76 @@ DIALS = frozenset(
 
 def by_name(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
     """Spell the keys as they are declared, and refuse unknown or repeated ones."""
-    checks.instance("settings", values, Mapping, 'a dict such as {"problem": "star", "depth": 4}')
+    if not isinstance(values, Mapping):
+        raise ValueError(f"settings={values!r} is not a table. Use one such as {{'depth': 4}}.")
     named: dict[str, Any] = {}
     for key, value in values.items():
-        name = checks.choice("setting", str(key).replace("-", "_"), NAMES + others)
+        name = choice("setting", str(key).replace("-", "_"), NAMES + others)
         if name in named:
             raise ValueError(f"{name} is given twice: {named[name]!r} and {value!r}. Keep one.")
         named[name] = value
     return named
 
 
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a sweep's TOML file. An MDP file that it names is looked for beside it."""
+    file = Path(path).expanduser()
+    try:
+        top = by_name(tomllib.loads(file.read_text("utf-8-sig")), "variants")
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read ({error.strerror}). Name a TOML file.") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f"{file} is not valid TOML: {error}. "
+            'Write lines such as problem = "star" or depth = [1, 2], and 0.5 for a half.'
+        ) from None
+
+    def beside(problem: Any) -> Any:
+        if isinstance(problem, list):
+            return [beside(one) for one in problem]
+        return str(file.parent / Path(problem).expanduser()) if is_mdp_file(problem) else problem
+
+    def located(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: beside(value) if name == "problem" else value for name, value in table.items()
+        }
+
+    return located(top) | {"variants": list(map(located, variants_of(top)))}
+
+
+def variants_of(top: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The tables to lay over the top level, in turn: one empty one if there are none."""
+    variants = top.get("variants") or [{}]
+    if not isinstance(variants, list | tuple):
+        raise ValueError(
+            f"variants={variants!r} is not a list of tables. In TOML, use [[variants]]."
+        )
+    tables = list(map(by_name, variants))
+    for name, value in (item for table in tables for item in table.items()):
+        if name in Seeds.model_fields:
+            raise ValueError(
+                f"{name}={value!r} is inside a variant. Move it to the top level, above every "
+                "[[variants]]: all settings run on the same seeds."
+            )
+    return tables
+
+
+def is_mdp_file(problem: object) -> bool:
+    return str(problem).lower().endswith((".json", ".npz"))
+
+
 def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
     """Fill `model` from those of `values` that are its own."""
     own = {name: values[name] for name in model.model_fields if values.get(name) is not None}
-    own |= {name: checks.choice(name, own[name], CHOICES[name]) for name in own.keys() & CHOICES}
+    own |= {name: choice(name, own[name], CHOICES[name]) for name in own.keys() & CHOICES}
     try:
         return model(**own)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
     if name not in own:
-        raise ValueError(f"{name} is missing. Use one of: {', '.join(CHOICES[name])}.")
+        raise ValueError(f"{name} is missing. Name one, such as 'star' or 'cartpole'.")
     field = model.model_fields[name]
     kind = "a whole number" if "int" in str(field.annotation) else "a finite number"
     raise ValueError(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")

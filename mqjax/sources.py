@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -157,31 +158,30 @@ class Replay(Source):
             checks.count("time_limit", limit, "Use None for no limit.", most=2**31 - 1)
 
     def start(self, env: Environment, streams: Stream, block: int, dtype: DTypeLike) -> Player:
-        forks = streams.fork(jnp.arange(1 + min(block, self.capacity))[:, None])
+        """The ring has a block of spare slots, so a block never overwrites what it draws from."""
+        forks = streams.fork(jnp.arange(1 + block)[:, None])
         pairs = _reset(env, forks.fork(0), dtype), below(forks.fork(1).first, env.num_actions)
-        ring = jax.tree.map(
-            lambda x: lax.dynamic_update_slice_in_dim(
-                jnp.zeros_like(x, shape=(self.capacity, *x.shape[1:])), x[1:], 0, 0
-            ),
-            pairs,
-        )
+
+        def ring(pairs: Array) -> Array:
+            empty = jnp.zeros_like(pairs, shape=(self.capacity + block, *pairs.shape[1:]))
+            return lax.dynamic_update_slice_in_dim(empty, pairs[1:], self.capacity, 0)
+
         state, lanes = jax.tree.map(lambda x: x[0], pairs[0]), streams.first.shape
-        return Player(state, jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, dtype), ring)
+        age, score = jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, dtype)
+        return Player(state, age, score, jax.tree.map(ring, pairs))
 
     def sample(self, player: Player, bits: Bits, step: Int[Array, ""]) -> Pairs:
         filled = jnp.minimum(jnp.maximum(step, len(bits)), self.capacity)
-        place = below(bits, filled), jnp.arange(bits.shape[-1])
+        # Negative slots count from the ring's end.
+        place = (step - 1) % len(player.ring[1]) - below(bits, filled), jnp.arange(bits.shape[-1])
         return jax.tree.map(lambda x: x.at[place].get(mode="promise_in_bounds"), player.ring)
 
     def luck(
         self, env: Environment, streams: Stream, steps: Int[Array, " steps"], dtype: DTypeLike
     ) -> Luck:
-        choice, noise, restart = (
-            streams.fork(purpose).fork(steps[:, None]) for purpose in range(3)
-        )
-        explores = uniform(choice.first, dtype) < jax.vmap(self.epsilon)(steps).reshape(
-            len(steps), -1
-        )
+        choice, noise, restart = (streams.fork(part).fork(steps[:, None]) for part in range(3))
+        epsilon = jax.vmap(self.epsilon)(steps).reshape(len(steps), -1)
+        explores = uniform(choice.first, dtype) < epsilon
         return Luck(explores, uniform(choice.second, dtype), noise, _reset(env, restart, dtype))
 
     def play(
@@ -194,13 +194,11 @@ class Replay(Source):
     ) -> tuple[Player, Bool[Array, " lanes"], Float[Array, " lanes"]]:
         """Take one step in every lane. Also return which episodes ended, and their returns."""
         action = separately(_epsilon_greedy, q, luck)
-        state, reward, ended = jax.vmap(simulate, (None, 0, 0, 0))(
-            env, luck.noise, player.state, action
-        )
+        state, reward, ended = jax.vmap(partial(simulate, env))(luck.noise, player.state, action)
         age, score = player.age + 1, player.score + reward.astype(player.score.dtype)
         if (limit := getattr(env, "time_limit", None)) is not None:
             ended |= age >= limit
-        slot = lax.rem(step, jnp.int32(self.capacity))
+        slot = lax.rem(step, jnp.int32(len(player.ring[1])))
         ring = jax.tree.map(
             lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, slot, 0),
             player.ring,
@@ -219,7 +217,7 @@ def _random_play(streams: Stream, env: Environment, source: Replay) -> Pairs:
 
     player = source.start(env, streams.fork(0), 1, float)
     player = lax.fori_loop(jnp.int32(0), jnp.int32(source.capacity), play, player)
-    return jax.tree.map(lambda x: x[:, 0], player.ring)
+    return jax.tree.map(lambda x: x[: source.capacity, 0], player.ring)
 
 
 def _buffer_size(size: int) -> int:

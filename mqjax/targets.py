@@ -12,8 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mqjax import backend, checks, layout
-from mqjax.arrays import over
+from mqjax import backend, checks, layout, workers
+from mqjax.arrays import as_jax, over
 from mqjax.closures import Captured
 from mqjax.draws import Stream, as_keys
 from mqjax.envs.base import (
@@ -24,7 +24,8 @@ from mqjax.envs.base import (
     check_pairs,
     check_states,
 )
-from mqjax.lookahead import Lookahead
+from mqjax.layout import Layout
+from mqjax.lookahead import Forest, Lookahead
 from mqjax.q_functions import LinearQ
 
 QFunction = Callable[[Observation], Float[Array, " A"]]
@@ -49,7 +50,8 @@ def build_target(
 
     `state` is the simulator's own, as `env.reset` and `env.step` return it.
     """
-    return _build(key, env, q, state, action, Lookahead(depth, breadth), discount, batch_axes=0)
+    request = Request(key, env, q, state, action, Lookahead(depth, breadth), discount)
+    return _checked(request, batch_axes=0).targets()
 
 
 def build_targets(
@@ -67,29 +69,43 @@ def build_targets(
 
     Pair i draws as `build_target` would with `jax.random.fold_in(key, i)`.
     """
-    return _build(key, env, q, states, actions, Lookahead(depth, breadth), discount, batch_axes=1)
+    request = Request(key, env, q, states, actions, Lookahead(depth, breadth), discount)
+    return _checked(request, batch_axes=1).targets()
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
+    """Checked arguments: one root pair, or a vector of them."""
+
     key: PRNGKeyArray
     env: Environment
     q: QFunction
     states: State
-    actions: Array
+    actions: Any
     lookahead: Lookahead
-    discount: Array
+    discount: Any
+
+    def targets(self) -> Array:
+        shares, chunks, shape = self._layout()
+        if shares == 1:
+            return _all_targets(self, chunks, shape)
+        jobs = [partial(_share, self, np.int32(i * chunks), chunks, shape) for i in range(shares)]
+        return _join(workers.run_short(jobs), self.actions.size)
+
+    def peak_bytes(self) -> int:
+        """The memory that `targets` needs beyond the arguments."""
+        shares, chunks, shape = self._layout()
+        if shares == 1:
+            return _all_targets.peak_bytes(self, chunks, shape)
+        return shares * _share.peak_bytes(self, np.int32(0), chunks, shape)
+
+    def _layout(self) -> tuple[int, int, Layout]:
+        wide = isinstance(self.q, LinearQ) and self.q.features.is_wide
+        shares, shape = layout.for_roots(self.actions.size, self.lookahead.leaves(self.env), wide)
+        return shares, -(-self.actions.size // (shares * shape.lanes)), shape
 
 
-def _build(
-    key: Any,
-    env: Environment,
-    q: QFunction,
-    states: State,
-    actions: Any,
-    lookahead: Lookahead,
-    discount: ArrayLike,
-    batch_axes: int,
-) -> Array:
+def _checked(request: Request, batch_axes: int) -> Request:
+    key, env, q, states, actions, lookahead, discount = request
     check_interface(env)
     lookahead.check_size(env)
     discount = checks.scalar("discount", discount, "[0, 1]", "Use one such as 0.99.")
@@ -107,46 +123,37 @@ def _build(
     if jax.tree_util.all_leaves([q]) and not backend.is_tracing():
         check_states("state", env, states, actions.shape)
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[batch_axes:], x.dtype), states)
-        q = Captured(q, jax.eval_shape(lambda state: env.observe(state), one))
-
-    request = _Request(key, env, q, states, actions, lookahead, discount)
-    wide = isinstance(q, LinearQ) and q.features.is_wide
-    shares, chunks, lanes = layout.split_roots(actions.size, lookahead.leaves(env), wide)
-    if shares == 1:
-        return _all_targets(request, chunks, lanes)
-    jobs = (partial(_share, request, np.int32(i * chunks), chunks, lanes) for i in range(shares))
-    return _join(list(backend.in_parallel(jobs)), actions.size)
+        q = Captured(q, eqx.filter_eval_shape(lambda env, state: env.observe(state), env, one))
+    return Request(key, env, q, states, actions, lookahead, discount)
 
 
-def _chunks(request: _Request, first: ArrayLike, chunks: int, lanes: int) -> Array:
+def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> Array:
     """The targets of consecutive chunks of roots. Lanes past the last root repeat it."""
-    arrays, others = eqx.partition(request, eqx.is_array)
-    request = eqx.combine(jax.tree.map(jnp.asarray, arrays), others)
-    env, q, batch = request.env, request.q, request.actions.shape
-    check_states("state", env, request.states, batch)
-    pairs = request.states, request.actions.astype(jnp.int32)
-    pairs = pairs if batch else jax.tree.map(lambda x: x[None], pairs)
-    stream, discount = Stream.from_keys(request.key), request.discount.astype(_dtype(request))
+    key, env, q, states, actions, lookahead, discount = as_jax(request)
+    check_states("state", env, states, actions.shape)
+    pairs = states, actions.astype(jnp.int32)
+    pairs = pairs if actions.ndim else jax.tree.map(lambda x: x[None], pairs)
+    stream, discount = Stream.from_keys(key), discount.astype(_dtype(env, q, pairs[0]))
 
     def chunk(index: Array) -> Array:
-        roots = jnp.minimum(index * lanes + jnp.arange(lanes), request.actions.size - 1)
-        streams = stream.fork(roots) if batch else jax.tree.map(lambda x: x[None], stream)
-        states, actions = backend.separately(jax.tree.map, lambda x: x[roots], pairs)
-        leaves, tree = request.lookahead.expand(streams, env, states, actions, discount)
-        return tree.backup(_action_values(env, q, leaves, tree.gain.shape))
+        roots = jnp.minimum(index * shape.lanes + jnp.arange(shape.lanes), actions.size - 1)
+        streams = stream.fork(roots) if actions.ndim else jax.tree.map(lambda x: x[None], stream)
+        chosen = backend.separately(jax.tree.map, lambda x: x[roots], pairs)
+        forest = Forest(lookahead, env, streams, chosen[0], chosen[1], discount)
+        return forest.targets(partial(_action_values, env, q), max(shape.room // shape.lanes, 1))
 
-    if not request.actions.size:
+    if not actions.size:
         return jnp.zeros(0, discount.dtype)
     return lax.stop_gradient(lax.map(chunk, first + jnp.arange(chunks)).ravel())
 
 
-def _dtype(request: _Request) -> np.dtype:
+def _dtype(env: Environment, q: QFunction, states: State) -> np.dtype:
     """The dtype of q's values, once q is known to fit the environment."""
-    env, q = request.env, request.q
     if isinstance(q, LinearQ):
         q.check_fits(env)
-    values = jax.eval_shape(lambda: jnp.asarray(q(env.observe(env.reset(request.key)))))
-    checks.shape("q(observation)", values, A=(env.num_actions,))
+    values = jax.eval_shape(jax.vmap(lambda state: jnp.asarray(q(env.observe(state)))), states)
+    one = jax.ShapeDtypeStruct(values.shape[1:], values.dtype)
+    checks.shape("q(observation)", one, A=(env.num_actions,))
     return jnp.promote_types(values.dtype, jnp.float32)
 
 
@@ -161,8 +168,8 @@ _share = backend.Compiled(_chunks)
 
 
 @backend.Compiled
-def _all_targets(request: _Request, chunks: int, lanes: int) -> Array:
-    return _chunks(request, 0, chunks, lanes)[: request.actions.size].reshape(request.actions.shape)
+def _all_targets(request: Request, chunks: int, shape: Layout) -> Array:
+    return _chunks(request, 0, chunks, shape)[: request.actions.size].reshape(request.actions.shape)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -80,7 +80,7 @@ CALLS = {
     "experiment=.*mq.experiment": lambda: mq.train(KEY, {"problem": "star"}),
     r"depth=\[1, 2\] .*mq.sweep": lambda: mq.experiment({"problem": "star", "depth": [1, 2]}),
     "problem is missing": lambda: mq.sweep({"depth": 2}),
-    "holds no results": lambda: mq.load("no such folder"),
+    "holds no finished runs": lambda: mq.load("no such folder"),
     "out=.* cannot hold results": lambda: mq.sweep({"problem": "star"}, __file__),
 }
 
@@ -112,7 +112,7 @@ SETTINGS = {
 SWEEPS = {
     "seeds=0 ": {"seeds": 0},
     r"seeds=\[1, 2\] is not a whole number": {"seeds": [1, 2]},
-    "seeds=1000000000, this sweep": {"seeds": 1e9},
+    "seeds=10000000, this sweep": {"seeds": 1e7},
     r"depth=\[\] has no values": {"depth": []},
     "discount=2.0 ": {"discount": [0.5, 2]},
     "seeds=2 is inside a variant": {"variants": [{"seeds": 2}]},

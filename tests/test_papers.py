@@ -5,7 +5,8 @@ import pytest
 from oracles import REFERENCE
 
 import mqjax as mq
-from mqjax import paper_figures, papers
+from mqjax import papers
+from mqjax.figures import papers as paper_figures
 
 
 def by_depth(settings):

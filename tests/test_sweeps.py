@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 
 import mqjax as mq
-from mqjax.sweeps.grid import config_id, expand
+from mqjax.sweeps.grid import expand
 
 SMALL = {"problem": "bias", "depth": 2, "steps": 1007, "log_points": 4, "seeds": 3}
 
 
 def ids(settings):
-    return [config_id(config) for config in expand(settings).configs]
+    return list(expand(settings).configs)
 
 
 def test_each_run_of_a_sweep_is_the_run_that_train_makes(tmp_path):
@@ -97,7 +97,11 @@ def test_settings_without_effect_collapse(caplog):
 
 def test_variants_lie_over_the_top_level():
     grid = expand({"problem": "star", "eta": 0.1, "variants": [{"depth": [2, 4]}, {"eta": 1}]})
-    assert [(config.depth, config.eta) for config in grid.configs] == [(2, 0.1), (4, 0.1), (1, 1)]
+    assert [(settings.depth, settings.eta) for settings, _ in grid.configs.values()] == [
+        (2, 0.1),
+        (4, 0.1),
+        (1, 1),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -122,8 +126,8 @@ def test_a_folder_keeps_every_run_once(tmp_path):
 
 
 def test_a_damaged_file_is_named(tmp_path):
-    mq.sweep(SMALL, tmp_path)
-    (path,) = tmp_path.glob("*.safetensors")
+    mq.sweep(SMALL | {"seeds": 1}, tmp_path)
+    (path,) = tmp_path.glob("runs/*.safetensors")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
         mq.load(tmp_path)

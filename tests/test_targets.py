@@ -177,7 +177,9 @@ def test_draws_depend_on_the_root_alone(monkeypatch):
 
     rows = jnp.arange(101), jnp.array(states), jnp.array(actions)
     monkeypatch.setattr(
-        layout, "split_roots", lambda roots, *_: (3, 5, 7) if roots > 1 else (1, 1, 1)
+        layout,
+        "for_roots",
+        lambda roots, *_: (3, layout.Layout(7, 30)) if roots > 1 else (1, layout.Layout(1, 1)),
     )
     for other in (
         mq.build_targets(KEY, env, q, states, actions, **tree),

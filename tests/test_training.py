@@ -204,9 +204,8 @@ def test_seed_three_is_the_same_alone_among_many_and_in_any_chunking(settings, m
     experiment = mq.experiment(settings)
     alone = mq.train(jax.random.key(3), experiment)
     runs = [mq.train(seeds(64), experiment)]
-    monkeypatch.setattr(layout, "lanes_for_runs", lambda *_: 3)
-    monkeypatch.setattr(layout, "grows_ahead", lambda *_: False)
-    monkeypatch.setattr("mqjax.training.runner._FIRST_PIECE_CALLS", 1)
+    # Three runs at a time, depth-first, and one step to a call.
+    monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(lanes=3, room=5))
     monkeypatch.setattr("mqjax.training.runner._PIECE_SECONDS", 0)
     runs.append(mq.train(seeds(5), experiment))
     for run in runs:

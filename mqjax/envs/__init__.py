@@ -1,10 +1,10 @@
 """Environments as pure functions."""
 
-from mqjax import checks
 from mqjax.envs.acrobot import Acrobot, AcrobotState
 from mqjax.envs.base import Environment
 from mqjax.envs.cartpole import CartPole, CartPoleState
 from mqjax.envs.finite import FiniteMDP
+from mqjax.spelling import choice
 
 __all__ = [
     "Acrobot",
@@ -21,4 +21,4 @@ _BY_ID: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot
 
 def make(name: str) -> CartPole | Acrobot:
     """The environment with this gymnasium id."""
-    return _BY_ID[checks.choice("environment", name, _BY_ID)]()
+    return _BY_ID[choice("environment", name, _BY_ID)]()

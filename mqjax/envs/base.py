@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from mqjax import checks
+from mqjax.backend import Compiled
 from mqjax.draws import Stream
 
 State: TypeAlias = PyTree
@@ -67,6 +68,17 @@ def _like(old: Array, new: ArrayLike) -> Array:
     return new if jnp.issubdtype(old.dtype, jax.dtypes.prng_key) else new.astype(old.dtype)
 
 
+@Compiled
+def _start(env: Environment) -> tuple[State, Observation]:
+    state = env.reset(jax.random.key(0))
+    return state, env.observe(jax.tree.map(jnp.asarray, state))
+
+
+def first_state(env: Environment) -> tuple[State, Observation]:
+    """The shapes and dtypes of a state and of its observation."""
+    return _start.shapes(env)
+
+
 def check_interface(env: Any) -> None:
     # The class first: binding a method of an equinox module is slow.
     missing = [name for name in _REQUIRED if not (hasattr(type(env), name) or hasattr(env, name))]
@@ -85,8 +97,7 @@ def check_interface(env: Any) -> None:
 
 def check_states(name: str, env: Environment, states: State, batch: tuple[int, ...]) -> None:
     """Check that `states` is what `env.reset` returns, with the leading axes `batch`."""
-    one = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
-    wanted = jax.tree.map(lambda x: batch + x.shape, one)
+    wanted = jax.tree.map(lambda x: batch + x.shape, first_state(env)[0])
     given = jax.tree.map(jnp.shape, states)
     if jax.tree.flatten(given) != jax.tree.flatten(wanted):
         per_action = ", stacked with one for each action" if batch else ""

@@ -45,6 +45,10 @@ class Features(eqx.Module):
         """Whether one run's weights are best handled alone, not in lanes beside other runs'."""
         return False
 
+    def products(self, num_actions: int) -> int:
+        """Roughly the multiplications in q of one observation, for estimates of cost."""
+        return num_actions * self.size
+
     @abc.abstractmethod
     def __call__(self, observation: Observation) -> Float[Array, "*A K"]:
         """φ for one observation, written out."""

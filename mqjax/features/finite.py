@@ -31,6 +31,9 @@ class Tabular(Features):
     def is_wide(self) -> bool:
         return self.num_states > FEW_ROWS
 
+    def products(self, num_actions: int) -> int:
+        return num_actions
+
     def __call__(self, observation: Int[Array, ""]) -> Float[Array, " S"]:
         return jax.nn.one_hot(observation, self.num_states)
 

@@ -1,1 +1,1 @@
-"""Many settings and seeds at once: settings → grid → runs → a table, and a folder that keeps it."""
+"""Many settings and seeds at once: settings → grid → plan → run → store."""

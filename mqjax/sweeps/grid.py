@@ -1,81 +1,74 @@
 """Expand a sweep's settings into the distinct runs that they ask for."""
 
-import hashlib
 import itertools
-import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqjax import checks, problems
-from mqjax.assembly import resolve
-from mqjax.settings import Seeds, Settings, by_name, parse
+from mqjax import checks
+from mqjax.assembly import Config, find_problem, resolve
+from mqjax.settings import Seeds, Settings, by_name, parse, variants_of
 
-MAX_ROWS = 10**8
+MAX_CONFIGS, MAX_ROWS = 10**5, 10**8
 
 
 class Grid(NamedTuple):
-    configs: list[Settings]
+    configs: dict[str, Config]  # by id
     seeds: range
-    ignored: list[str]  # settings that were given, yet have no effect on any run
+    notes: list[str]  # about settings that were given, yet have no effect
 
 
 def expand(settings: Mapping[str, Any]) -> Grid:
     """Every list is an axis, and each of `variants` is laid over the top level."""
     top = by_name(settings, "variants")
-    variants = top.pop("variants", None) or [{}]
-    checks.instance("variants", variants, list, 'a list such as [{"depth": 4}, {"eta": 0.1}]')
-    seeds = _seeds(parse(Seeds, top))
-    configs: dict[Settings, None] = {}  # a set that keeps its order
-    given, used = set(), set()
-    for variant in map(by_name, variants):
-        for name in variant.keys() & Seeds.model_fields:
-            raise ValueError(
-                f"{name}={variant[name]!r} is inside a variant. Move it to the top level: "
-                "all settings run on the same seeds."
-            )
-        for values in _product(top | variant, len(seeds)):
+    seeds, problem_named = _seeds(parse(Seeds, top)), cache(find_problem)
+    configs: dict[str, Config] = {}
+    idle: dict[str, list[bool]] = {}
+    for variant in variants_of(top):
+        for values in _product({name: top[name] for name in top if name != "variants"} | variant):
             asked = parse(Settings, values)
-            config = resolve(asked)
-            configs[config] = None
-            given |= asked.model_fields_set
-            used |= {n for n in asked.model_fields_set if getattr(config, n) == getattr(asked, n)}
-    rows = len(seeds) * sum(config.log_points for config in configs)
-    _check_rows(rows, len(seeds))
-    return Grid(list(configs), seeds, sorted(given - used - {"log_points"}))
+            config = resolve(asked, *problem_named(asked.problem))
+            configs.setdefault(config.id, config)
+            for name in sorted(asked.model_fields_set - {"problem", "log_points"}):
+                changed = getattr(config.settings, name) != getattr(asked, name)
+                idle.setdefault(name, []).append(changed)
+
+    rows = len(seeds) * sum(config.settings.log_points for config in configs.values())
+    if rows > MAX_ROWS:
+        raise ValueError(
+            f"with seeds={len(seeds)}, this sweep has {rows:,} rows of results, past the limit of "
+            f"{MAX_ROWS:,}. Lower seeds or log_points, or shorten an axis."
+        )
+    return Grid(configs, seeds, [_note(name, flags) for name, flags in idle.items() if any(flags)])
 
 
-def config_id(config: Settings) -> str:
-    """A hash of the settings in effect and of the problem's arrays.
-
-    Settings at their declared defaults are left out, so that adding one changes no id.
-    """
-    described = json.dumps(config.model_dump(exclude_defaults=True), sort_keys=True)
-    fingerprint = problems.BY_NAME[config.problem]().fingerprint
-    return hashlib.sha256((described + fingerprint).encode()).hexdigest()[:16]
+def _note(name: str, idle: list[bool]) -> str:
+    where = "here" if all(idle) else "in some settings"
+    why = " (it matters only from depth 2, in a random environment)" * (name == "breadth")
+    return (
+        f"{name} has no effect {where}{why}, so it is not swept{'' if all(idle) else ' in those'}."
+    )
 
 
 def _seeds(asked: Seeds) -> range:
-    count = checks.count("seeds", asked.seeds, "Use the number of runs of each setting.")
+    count = checks.count("seeds", asked.seeds, "Use the number of runs.", most=MAX_ROWS)
     first = checks.count("first_seed", asked.first_seed, "Use 0.", least=0, most=2**32 - count)
     return range(first, first + count)
 
 
-def _product(values: dict[str, Any], seeds: int) -> Iterator[dict[str, Any]]:
+def _product(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
     axes = {}
     for name, value in values.items():
         axes[name] = value if isinstance(value, list | tuple | range) or np.ndim(value) else [value]
         if not len(axes[name]):
             raise ValueError(f"{name}={value!r} has no values. Give at least one, or leave it out.")
-    _check_rows(seeds * math.prod(map(len, axes.values())), seeds)
-    return (dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values()))
-
-
-def _check_rows(rows: int, seeds: int) -> None:
-    if rows > MAX_ROWS:
+    if (points := math.prod(map(len, axes.values()))) > MAX_CONFIGS:
+        longest = max(axes, key=lambda name: len(axes[name]))
         raise ValueError(
-            f"with seeds={seeds}, this sweep has at least {rows:,} rows of results, past the "
-            f"limit of {MAX_ROWS:,}. Lower seeds or log_points, or shorten an axis."
+            f"the axes make {points:,} combinations, past the limit of {MAX_CONFIGS:,}. "
+            f"Shorten one, such as {longest}."
         )
+    return (dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values()))

@@ -1,102 +1,163 @@
-"""A folder of results: one safetensors file for each config and range of seeds.
+"""A folder of results, which processes can share and a kill cannot damage.
 
-A file appears whole or not at all, and only ever replaces one with the same runs.
+Each file is safetensors with a JSON header. It is named after the runs in it, and appears whole
+or not at all, so no locks are needed. docs/sweeps.md describes the format.
 """
 
+import hashlib
 import json
 import os
 import tempfile
+import time
 import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from mqjax.settings import Settings
-from mqjax.sweeps.tables import Runs, to_frame
+from mqjax.sweeps import tables
+from mqjax.sweeps.tables import RunId, Runs
 
 FORMAT = 1
-_SUFFIX = ".runs.safetensors"
+_ABANDONED_SECONDS = 3600
 
 
-def open_folder(out: str | os.PathLike[str]) -> Path:
-    """Make the folder, and find out before any training whether it can be written."""
-    folder = Path(out).expanduser()
+class Entry(NamedTuple):
+    """A stored file, of which only the header has been read."""
+
+    path: Path
+    about: dict[str, Any]
+
+    @property
+    def ids(self) -> list[RunId]:
+        return [(config_id, seed) for config_id, seed in self.about["runs"]]
+
+    def arrays(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, np.ndarray]:
+        with safetensors.safe_open(self.path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
+
+    def runs(self) -> Runs:
+        return Runs(self.ids, self.about["settings"], self.arrays(lambda name: name != "weights"))
+
+
+class Shelf(NamedTuple):
+    """One kind of file in a results folder."""
+
+    folder: Path
+
+    def path(self, ids: list[RunId]) -> Path:
+        name = hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:20]
+        return self.folder / f"{name}.safetensors"
+
+    def entries(self) -> Iterator[Entry]:
+        for path in sorted(self.folder.glob("[!.]*.safetensors")):
+            with suppress(FileNotFoundError):  # another process has finished with a checkpoint
+                yield Entry(path, _header(path))
+
+    def write(self, ids: list[RunId], arrays: dict[str, Any], **about: Any) -> None:
+        header = json.dumps({"format": FORMAT, "versions": versions(), "runs": ids, **about})
+        contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+        partial = self.folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(safetensors.numpy.save(contiguous, {"mqjax": header}))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path(ids))
+        except OSError as error:
+            advice = "What was stored is safe: make room, and run the same sweep again."
+            raise OSError(f"cannot write in {self.folder} ({error.strerror}). {advice}") from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class Store:
+    def __init__(self, out: str | os.PathLike[str]) -> None:
+        self.folder = Path(out).expanduser()
+        self.results = Shelf(self.folder / "runs")
+        self.checkpoints = Shelf(self.folder / "checkpoints")
+
+    def results_of(self, config_ids: Iterable[str]) -> list[Entry]:
+        wanted = set(config_ids)
+        return [
+            entry for entry in self.results.entries() if wanted & entry.about["settings"].keys()
+        ]
+
+    def drop_needless_checkpoints(self) -> None:
+        """Those whose runs have all finished in other chunks."""
+        if checkpoints := list(self.checkpoints.entries()):
+            done = {run for entry in self.results.entries() for run in entry.ids}
+            for checkpoint in checkpoints:
+                if done.issuperset(checkpoint.ids):
+                    checkpoint.path.unlink(missing_ok=True)
+
+    def prepare(self) -> None:
+        """Make the folder, and clear out what killed processes left half-written."""
+        make_folder(self.folder)
+        for shelf in self.results, self.checkpoints:
+            for partial in shelf.folder.glob(".*.partial"):
+                with suppress(FileNotFoundError):
+                    if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                        partial.unlink()
+
+
+def make_folder(folder: Path) -> Path:
+    """Find out before any work whether its results can be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ValueError(
-            f"out={str(out)!r} cannot hold results ({error.strerror}). Use a writable folder."
+            f"out={str(folder)!r} cannot hold results ({error.strerror}). Use a writable folder."
         ) from None
     return folder
 
 
-def save(folder: Path, runs: Runs) -> None:
-    arrays = {"seeds": runs.seeds, "weights": runs.weights, **runs.columns}
-    about = {
-        "format": FORMAT,
-        "config_id": runs.config_id,
-        "settings": runs.settings,
-        "versions": {name: version(name) for name in ("mqjax", "jax", "jaxlib", "optax")},
-    }
-    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    partial = folder / f".{uuid.uuid4().hex}.partial"
-    try:
-        with partial.open("wb") as file:
-            file.write(safetensors.numpy.save(contiguous, {"mqjax": json.dumps(about)}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(folder / f"{runs.config_id}-{runs.seeds[0]}-{runs.seeds[-1]}{_SUFFIX}")
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def load(out: str | os.PathLike[str]) -> pd.DataFrame:
     """Every run stored in a folder, in the form that `sweep` returns."""
-    frame = to_frame(_read_folder(out)).drop_duplicates(["config_id", "seed", "step"])
-    order = [
-        name for name in (*Settings.model_fields, "config_id", "seed", "step") if name in frame
-    ]
-    return frame.sort_values(order, ignore_index=True)
+    batches = [entry.runs() for entry in _stored(out)]
+    settings = {name: one for runs in batches for name, one in runs.settings.items()}
+    return tables.to_frame(batches, tables.in_order(settings))
 
 
-def load_weights(out: str | os.PathLike[str]) -> dict[tuple[str, int], np.ndarray]:
+def load_weights(out: str | os.PathLike[str]) -> dict[RunId, np.ndarray]:
     """The final weights of every stored run, by config id and seed."""
-    return {
-        (runs.config_id, int(seed)): weights
-        for runs in reversed(_read_folder(out))  # where two files overlap, `load` takes the first
-        for seed, weights in zip(runs.seeds, runs.weights, strict=True)
-    }
+    weights: dict[RunId, np.ndarray] = {}
+    for entry in reversed(_stored(out)):  # so that the first copy of a run wins, as in `load`
+        stored = entry.arrays(lambda name: name == "weights")["weights"]
+        weights.update(zip(entry.ids, stored, strict=True))
+    return weights
 
 
-def _read_folder(out: str | os.PathLike[str]) -> list[Runs]:
-    paths = sorted(Path(out).expanduser().glob(f"[!.]*{_SUFFIX}"))
-    if not paths:
-        raise ValueError(
-            f"out={str(out)!r} holds no results. Name a folder that mq.sweep wrote, "
-            "or DIR/NAME after `mqjax reproduce NAME --out DIR`."
-        )
-    return [_read(path) for path in paths]
+@cache
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("mqjax", "jax", "jaxlib", "numpy", "optax")}
 
 
-def _read(path: Path) -> Runs:
+def _stored(out: str | os.PathLike[str]) -> list[Entry]:
+    if entries := list(Store(out).results.entries()):
+        return entries
+    raise ValueError(
+        f"out={str(out)!r} holds no finished runs. Name a folder that a sweep wrote, "
+        "or DIR/NAME after `mqjax reproduce NAME --out DIR`."
+    )
+
+
+def _header(path: Path) -> dict[str, Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            about, arrays = (
-                json.loads(file.metadata()["mqjax"]),
-                {name: file.get_tensor(name) for name in file.keys()},
-            )
+            about = json.loads(file.metadata()["mqjax"])
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is damaged ({error}). Delete it and run the sweep again."
-        ) from None
+        raise ValueError(f"{path} is damaged ({error}). Delete it and sweep again.") from None
     if about["format"] > FORMAT:
         raise ValueError(
             f"{path} has format {about['format']}, newer than {FORMAT}. Upgrade mqjax."
         )
-    return Runs(
-        about["config_id"], about["settings"], arrays.pop("seeds"), arrays.pop("weights"), arrays
-    )
+    return about

@@ -1,55 +1,74 @@
-"""Results as arrays, one set per config, and as the long table that users see."""
+"""Finished runs as arrays, and as the long table that users see."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mqjax.settings import Settings
-from mqjax.sweeps.grid import config_id
-from mqjax.training.runner import Group, Outcome
+
+RunId = tuple[str, int]  # a config's id, and a seed
+
+_ORDER = ["step", "simulator_calls", "seconds", "q_error", "q_bias", "episode_return", "episodes"]
 
 
 class Runs(NamedTuple):
-    """Runs of one config. Every array leads with an axis of seeds."""
+    """Runs that were trained side by side."""
 
-    config_id: str
-    settings: dict[str, Any]
-    seeds: np.ndarray
-    weights: np.ndarray
-    columns: dict[str, np.ndarray]  # each [seeds, logged steps]
+    ids: list[RunId]
+    settings: dict[str, dict[str, Any]]  # by config id
+    columns: dict[str, np.ndarray]  # each [runs, logged steps]
 
 
-def split(configs: list[Settings], seeds: range, group: Group, outcome: Outcome) -> Iterator[Runs]:
-    experiment = group.experiment
-    steps = np.broadcast_to(experiment.logged_steps, (group.runs, experiment.log_points))
-    columns = {
-        "step": steps,
-        "simulator_calls": steps * experiment.calls_per_step,
-        "seconds": steps / experiment.steps * outcome.seconds[:, None],
-        **outcome.log,
-    }
-    weights = outcome.weights.reshape(group.runs, *experiment.q.weights.shape)
-    for index, config in enumerate(configs):
-        own = slice(index * len(seeds), (index + 1) * len(seeds))
-        rows = {name: column[own] for name, column in columns.items()}
-        yield Runs(config_id(config), config.model_dump(), np.asarray(seeds), weights[own], rows)
+def to_frame(
+    batches: Iterable[Runs],
+    settings: Mapping[str, dict[str, Any]],
+    seeds: Container[int] | None = None,
+) -> pd.DataFrame:
+    """A row for each config in `settings`, seed and logged step, in that order.
+
+    A run that is in several batches comes from the first.
+    """
+    rank = {config_id: index for index, config_id in enumerate(settings)}
+    seen: set[RunId] = set()
+    parts = []
+    for runs in batches:
+        keep = [
+            index
+            for index, run in enumerate(runs.ids)
+            if run[0] in rank and (seeds is None or run[1] in seeds) and run not in seen
+        ]
+        seen.update(runs.ids)
+        labels = np.array([(rank[runs.ids[i][0]], runs.ids[i][1]) for i in keep], np.int64)
+        config, seed = labels.reshape(-1, 2).repeat(runs.columns["step"].shape[1], axis=0).T
+        # In float32, the variance of a diverging run would overflow.
+        columns = {name: _widened(column[keep].ravel()) for name, column in runs.columns.items()}
+        parts.append(pd.DataFrame({"config": config, "seed": seed, **columns}))
+
+    rows = pd.concat(parts, ignore_index=True)
+    rows = rows.take(np.lexsort((rows["seed"], rows["config"]))).reset_index(drop=True)
+    configs = _settings_table(settings).take(rows.pop("config").to_numpy()).reset_index(drop=True)
+    names = dict.fromkeys(
+        ["seed", *(name for name in _ORDER if name in rows), *sorted(rows.columns)]
+    )
+    return pd.concat([configs, rows[list(names)]], axis="columns")
 
 
-def to_frame(all_runs: Sequence[Runs]) -> pd.DataFrame:
-    """One row per config, seed and logged step. A setting with no effect is missing there."""
-    configs = pd.DataFrame([runs.settings | {"config_id": runs.config_id} for runs in all_runs])
-    sizes = [runs.columns["step"].size for runs in all_runs]
-    frame = configs.dropna(axis="columns", how="all").take(np.repeat(configs.index, sizes))
-    measured = pd.concat(map(_measurements, all_runs), ignore_index=True)
-    return pd.concat([frame.reset_index(drop=True), measured], axis="columns")
+def in_order(settings: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Configs sorted by their settings."""
+    table = _settings_table(settings)
+    return {name: settings[name] for name in table.sort_values(list(table.columns))["config_id"]}
 
 
-def _measurements(runs: Runs) -> pd.DataFrame:
-    columns = {"seed": np.repeat(runs.seeds, runs.columns["step"].shape[1])}
-    for name in sorted(runs.columns, key=lambda name: (name != "step", name)):
-        column = runs.columns[name].ravel()
-        # float32 would overflow in the variance of a diverging run.
-        columns[name] = column.astype(float) if column.dtype.kind == "f" else column
-    return pd.DataFrame(columns)
+def _settings_table(settings: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
+    """A setting that has no effect on a config is missing there, and left out if it has on none."""
+    table = pd.DataFrame(
+        [{k: v for k, v in one.items() if v is not None} for one in settings.values()]
+    )
+    known = [name for name in Settings.model_fields if name in table]
+    return table[list(dict.fromkeys([*known, *table]))].assign(config_id=list(settings))
+
+
+def _widened(column: np.ndarray) -> np.ndarray:
+    return column.astype({"f": np.float64, "i": np.int64, "b": np.bool_}[column.dtype.kind])

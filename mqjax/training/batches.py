@@ -1,46 +1,44 @@
 """A block's training pairs and their trees, prepared before the weights are known."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from mqjax import layout
 from mqjax.arrays import cast, over, pick, take
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import State
-from mqjax.features.base import Code, Features, Weights
-from mqjax.lookahead import Tree
+from mqjax.features.base import Code, Weights
+from mqjax.lookahead import Forest, Paths
 from mqjax.rules import PerPair
 from mqjax.training.experiment import Experiment
 
 
-class Batch(eqx.Module):
+class Batch(NamedTuple):
     """What a rule sees of one step; see `rules.Batch`."""
 
-    features: Features
+    experiment: Experiment
     root: Code
     action: Int[Array, "batch lanes"]
-    leaves: Code
-    tree: Tree
+    target: Callable[[Weights], PerPair]
+    gains: Float[Array, "paths batch lanes"]  # discounted rewards on some paths from the roots
 
     def value(self, weights: Weights) -> PerPair:
-        return separately(lambda: pick(self.features.values(weights, self.root), self.action))
-
-    def target(self, weights: Weights) -> PerPair:
-        return self.tree.backup(separately(self.features.values, weights, self.leaves))
+        features = self.experiment.q.features
+        return separately(lambda: pick(features.values(weights, self.root), self.action))
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        taken = jnp.arange(self.tree.num_actions)[:, None, None] == self.action
-        amounts = separately(lambda: jnp.where(taken, amounts / len(amounts), 0))
-        return self.features.add(weights, self.root, amounts)
+        taken = jnp.arange(self.experiment.env.num_actions)[:, None, None] == self.action
+        per_action = separately(lambda: jnp.where(taken, amounts / len(amounts), 0))
+        return self.experiment.q.features.add(weights, self.root, per_action)
 
 
-def encode(experiment: Experiment, batch: tuple[int, ...], states: State) -> Code:
+def encode(experiment: Experiment, states: State, batch: tuple[int, ...]) -> Code:
     def unpack(state: State) -> Any:
         return experiment.q.features.unpack(cast(experiment.env.observe(state), experiment.dtype))
 
@@ -48,47 +46,63 @@ def encode(experiment: Experiment, batch: tuple[int, ...], states: State) -> Cod
 
 
 def prepare(
-    experiment: Experiment, player: Any, streams: Stream, steps: Int[Array, " block"]
+    experiment: Experiment, player: Any, streams: Stream, steps: Int[Array, " block"], room: int
 ) -> Callable[[Int[Array, ""]], Batch]:
     """Draw a block's pairs; return a function from a position in the block to its batch.
 
     Trees do not depend on the weights, so small ones all grow at once, outside the sequential
-    updates. Large ones grow when their turn comes, which bounds memory. The draws are the same.
+    updates. Others grow when their turn comes, and depth-first if they have more leaves than
+    there is `room` for. The draws are the same each way.
     """
-    features = experiment.q.features
+    features, lookahead, env = experiment.q.features, experiment.lookahead, experiment.env
     slots = jnp.arange(experiment.batch_size)[:, None]
     pair_streams, tree_streams = (streams.fork(purpose).fork(slots) for purpose in range(2))
     bits = pair_streams.fork(steps[:, None, None]).first
     states, actions = separately(experiment.source.sample, player, bits, steps[0])
     roots = cast(states, experiment.dtype), actions.astype(jnp.int32), steps[:, None, None]
 
-    def grow(states: State, actions: Array, steps: Array) -> Batch:
-        shape = actions.shape
-        streams, flat_states, flat_actions, discount = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[len(shape) :]),
-            (
-                tree_streams.fork(steps),
-                states,
-                actions,
-                jnp.broadcast_to(experiment.discount, shape),
-            ),
-        )
-        leaves, tree = jax.tree.map(
-            lambda x: x.reshape(-1, *shape, *x.shape[2:]),
-            experiment.lookahead.expand(
-                streams, experiment.env, flat_states, flat_actions, discount
-            ),
-        )
-        codes = encode(experiment, shape, states), encode(experiment, tree.gain.shape, leaves)
-        return Batch(features, codes[0], actions, codes[1], tree)
+    def plant(states: State, actions: Array, steps: Array) -> Forest:
+        discount = jnp.broadcast_to(experiment.discount, actions.shape)
+        parts = tree_streams.fork(steps), states, actions, discount
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[actions.ndim :]), parts)
+        return Forest(lookahead, env, *flat)
 
-    if not layout.grows_ahead(actions.shape[-1], experiment.leaves_per_step, len(steps)):
-        return lambda position: grow(*take(roots, position))
-    block = grow(*roots)
-    return lambda position: Batch(
-        features,
-        take(block.root, position, features.batch_axis),
-        take(block.action, position),
-        take(block.leaves, position, features.batch_axis + 1),
-        take(block.tree, position, 1),
+    def grow(states: State, actions: Array, steps: Array) -> tuple[Code, Array, Code, Paths]:
+        leaves, paths = _unflatten(plant(states, actions, steps).expand()[:2], actions.shape)
+        root = encode(experiment, states, actions.shape)
+        return root, actions, encode(experiment, leaves, paths.gain.shape), paths
+
+    def grown(root: Code, actions: Array, leaves: Code, paths: Paths) -> Batch:
+        def target(weights: Weights) -> PerPair:
+            q = separately(features.values, weights, leaves)
+            return paths.backup(q, lookahead.fan(env), lookahead.depth - 1)[0]
+
+        return Batch(experiment, root, actions, target, paths.gain)
+
+    def depth_first(states: State, actions: Array, steps: Array) -> Batch:
+        forest, pairs = plant(states, actions, steps), actions.shape
+
+        def q(weights: Weights, leaves: State, batch: tuple[int, ...]) -> Array:
+            code = encode(experiment, _unflatten(leaves, pairs), (batch[0], *pairs))
+            return separately(features.values, weights, code).reshape(-1, *batch)
+
+        def target(weights: Weights) -> PerPair:
+            return forest.targets(partial(q, weights), max(room // actions.size, 1)).reshape(pairs)
+
+        gains = _unflatten(forest.root().paths.gain, pairs)
+        return Batch(experiment, encode(experiment, states, pairs), actions, target, gains)
+
+    lanes = actions.shape[-1]
+    leaves = lanes * experiment.leaves_per_step
+    if leaves > room:
+        return lambda position: depth_first(*take(roots, position))
+    if leaves * len(steps) > room or not layout.grows_ahead(lanes):
+        return lambda position: grown(*grow(*take(roots, position)))
+    block, step_axes = grow(*roots), (features.batch_axis, 0, features.batch_axis + 1, 1)
+    return lambda position: grown(
+        *(take(part, position, axis) for part, axis in zip(block, step_axes, strict=True))
     )
+
+
+def _unflatten(nodes: Any, roots: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x), *roots, *x.shape[2:]), nodes)

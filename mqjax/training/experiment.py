@@ -9,17 +9,22 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax import checks
 from mqjax.envs.base import Environment, check_interface
-from mqjax.lookahead import MAX_NODES, Lookahead
+from mqjax.lookahead import Lookahead
 from mqjax.q_functions import LinearQ
 from mqjax.rules import QLearning
 from mqjax.sources import Replay, Source
+from mqjax.spelling import choice
 
 MAX_STEPS = 2_000_000_000  # the step counter is an int32
-BLOCK, MAX_BLOCK = 32, 4096
+BLOCK, MAX_BLOCK, MAX_BATCH = 32, 4096, 2**16
 
 
 def check_steps(steps: int) -> int:
     return checks.count("steps", steps, "Use the number of updates.", most=MAX_STEPS)
+
+
+def check_discount(discount: ArrayLike) -> Float[Array, ""]:
+    return checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
 
 
 class Experiment(eqx.Module):
@@ -67,21 +72,14 @@ class Experiment(eqx.Module):
         self.rule = checks.instance("rule", rule, QLearning, "mq.QLearning(learning_rate)")
         lookahead = Lookahead() if lookahead is None else lookahead
         self.lookahead = checks.instance("lookahead", lookahead, Lookahead, "mq.Lookahead(depth)")
-        self.discount = checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
+        self.discount = check_discount(discount)
         self.steps = check_steps(steps)
-        self.batch_size = checks.count("batch_size", batch_size, "Use 1 for one pair per update.")
+        self.batch_size = checks.count("batch_size", batch_size, "Use 1, say.", most=MAX_BATCH)
         self.block = checks.count("block", block, "Use the default, 32.", most=MAX_BLOCK)
         self.log_points = min(checks.count("log_points", log_points, "Use 100."), self.steps)
-        self.dtype = checks.choice(
-            "dtype", getattr(dtype, "__name__", dtype), ("float32", "float64")
-        )
+        self.dtype = choice("dtype", getattr(dtype, "__name__", dtype), ("float32", "float64"))
 
         self.lookahead.check_size(env)
-        if self.calls_per_step > MAX_NODES:
-            raise ValueError(
-                f"batch_size={batch_size} makes {self.calls_per_step:,} simulator calls per step, "
-                f"past the limit of {MAX_NODES:,}. Lower the batch size, the depth or the breadth."
-            )
         self.q.check_fits(env)
         self.source.check_fits(env)
 

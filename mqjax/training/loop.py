@@ -1,4 +1,4 @@
-"""The one training loop, as pure functions: `init`, then `advance` a block at a time.
+"""The one training loop, as pure functions: `init`, then `advance`.
 
 Runs go side by side in *lanes*, the last axis of every batch, under one step counter.
 """
@@ -37,6 +37,7 @@ class Lanes(NamedTuple):
     experiment: Experiment
     streams: Stream
     optimal_q: QTable | None
+    room: int  # for leaves; see `layout`
 
 
 class Learner(NamedTuple):
@@ -54,7 +55,7 @@ class Progress(NamedTuple):
 
 
 def init(lanes: Lanes) -> Progress:
-    experiment, streams, optimal_q = lanes
+    experiment, streams, optimal_q, _ = lanes
     weights = jnp.asarray(experiment.q.weights)
     weights = weights.reshape(*weights.shape[:-1], *experiment.q.features.working_shape, 1)
     weights = jnp.broadcast_to(weights, weights.shape[:-1] + streams.first.shape)
@@ -69,20 +70,29 @@ def init(lanes: Lanes) -> Progress:
     return Progress(learner, jnp.int32(0), jnp.int32(0), log)
 
 
-def advance(progress: Progress, lanes: Lanes, blocks: ArrayLike) -> Progress:
-    """Train for more blocks. A Python int makes this a `scan`; an array needs no recompiling."""
-    return lax.fori_loop(0, blocks, lambda _, progress: _block(lanes, progress), progress)
+def advance(progress: Progress, lanes: Lanes, until: Int[Array, ""]) -> Progress:
+    """Train up to any step. Going on from there gives the same results as never stopping."""
+    return lax.while_loop(lambda now: now.step < until, partial(_block, lanes, until), progress)
 
 
-def _block(lanes: Lanes, progress: Progress) -> Progress:
-    experiment, streams, optimal_q = lanes
+def run(lanes: Lanes) -> Progress:
+    """Train from start to finish, as one `scan` over the blocks."""
+    block = partial(_block, lanes, lanes.experiment.steps)
+    return lax.scan(lambda now, _: (block(now), None), init(lanes), length=lanes.experiment.blocks)[
+        0
+    ]
+
+
+def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
+    """Finish the block that is under way, or as much of it as comes before `until`."""
+    experiment, streams, optimal_q, room = lanes
     env, source, features = experiment.env, experiment.source, experiment.q.features
-    first = progress.step
+    first = progress.step - progress.step % experiment.block
     steps = first + jnp.arange(experiment.block, dtype=jnp.int32)
-    end = jnp.minimum(first + experiment.block, experiment.steps)
+    end = jnp.minimum(first + experiment.block, until)
 
     learn = streams.fork(Purpose.LEARN)
-    batch_at = batches.prepare(experiment, progress.learner.player, learn, steps)
+    batch_at = batches.prepare(experiment, progress.learner.player, learn, steps, room)
     if isinstance(source, Replay):
         luck = source.luck(env, streams.fork(Purpose.PLAY), steps, experiment.dtype)
 
@@ -92,7 +102,7 @@ def _block(lanes: Lanes, progress: Progress) -> Progress:
         tally = tally.after_update(batch, weights)
         weights, rule_state = experiment.rule.update(weights, rule_state, batch, step)
         if isinstance(source, Replay) and player is not None:
-            code = batches.encode(experiment, player.age.shape, player.state)
+            code = batches.encode(experiment, player.state, player.age.shape)
             q = separately(features.values, weights, code)
             player, ended, score = source.play(env, player, q, take(luck, step - first), step)
             tally = tally.after_play(ended, score)

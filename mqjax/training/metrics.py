@@ -37,7 +37,7 @@ class Tally(NamedTuple):
 
     def after_update(self, batch: Batch, weights: Weights) -> "Tally":
         return self._replace(
-            gain=jnp.maximum(self.gain, max_over_rows(max_over_rows(abs(batch.tree.gain)))),
+            gain=jnp.maximum(self.gain, max_over_rows(max_over_rows(abs(batch.gains)))),
             peak=jnp.maximum(self.peak, max_over_rows(abs(batch.value(weights)))),
         )
 
@@ -79,7 +79,7 @@ def _q_table(experiment: Experiment, weights: Weights) -> QTable:
     states = jnp.broadcast_to(
         jnp.arange(env.num_states)[:, None], (env.num_states, weights.shape[-1])
     )
-    q = experiment.q.features.values(weights, encode(experiment, states.shape, states))
+    q = experiment.q.features.values(weights, encode(experiment, states, states.shape))
     return jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
 
 

@@ -1,11 +1,7 @@
-"""Deal runs into lanes and keep every core busy with them."""
+"""Drive the pure loop: in pieces that can be stopped and resumed, or inside a caller's trace."""
 
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,17 +11,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mqjax import backend, checks, layout
-from mqjax.arrays import cast
+from mqjax import backend, checks, workers
+from mqjax.arrays import as_jax, cast
 from mqjax.draws import Stream, as_keys
-from mqjax.envs import FiniteMDP
 from mqjax.q_functions import LinearQ
-from mqjax.sources import Replay
 from mqjax.training import loop
 from mqjax.training.experiment import Experiment
+from mqjax.training.groups import Group, precision
 
-_PIECE_SECONDS = 0.5  # Ctrl-C and progress are seen only between compiled calls
-_FIRST_PIECE_CALLS = 2**18
+_PIECE_SECONDS = 0.5  # signals, progress and checkpoints come only between compiled calls
 
 _init = backend.Compiled(loop.init)
 _advance = backend.Compiled(loop.advance, donate_first=True)
@@ -41,53 +35,49 @@ class Run(eqx.Module):
     metrics: dict[str, Array]
 
 
-class Outcome(NamedTuple):
-    """Results with a leading axis of runs."""
+class Snapshot(NamedTuple):
+    """All that a chunk needs in order to go on."""
 
-    weights: Any
-    log: dict[str, Any]
-    seconds: Any
+    arrays: list[np.ndarray]
+    seconds: float
 
 
-class Group:
-    """Runs of experiments that differ only in their dials, and so share one compilation."""
+class Training:
+    """One chunk of a group, under way on the default device. Use it under `precision`."""
 
     def __init__(
-        self, experiments: Sequence[Experiment], which: Int[np.ndarray, " runs"], streams: Stream
+        self, group: Group, chunk: Int[np.ndarray, " lanes"], saved: Snapshot | None = None
     ) -> None:
-        """Run i trains `experiments[which[i]]` with the draws of `streams[i]`."""
-        xp: Any = jnp if backend.is_tracing() else np
-        dials = [eqx.partition(experiment.dials(), eqx.is_array) for experiment in experiments]
-        stacked = jax.tree.map(lambda *xs: xp.stack(xs), *(arrays for arrays, _ in dials))
-        experiment = experiments[0].with_dials(eqx.combine(stacked, dials[0][1]))
-        experiment = eqx.tree_at(lambda e: e.rule, experiment, experiment.rule.simplified())
-        with _precision(experiment.dtype):
-            self.experiment = cast(experiment, experiment.dtype)
-        self.optimal_q = None
-        if isinstance(experiment.env, FiniteMDP):
-            optimal_q = _optimal_q(experiment.env, experiment.discount, experiment.dtype)
-            self.optimal_q = xp.asarray(optimal_q)
-        self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
+        self._group, self._width = group, len(chunk)
+        arrays, others = eqx.partition(group.lanes(chunk), eqx.is_array)
+        self._lanes = eqx.combine(backend.to_device(arrays), others)
+        self._progress, self.seconds = _init(self._lanes), 0.0
+        if saved is not None:
+            structure = jax.tree.structure(self._progress)
+            self._progress = backend.to_device(jax.tree.unflatten(structure, saved.arrays))
+            self.seconds = saved.seconds
+        self.step = int(self._progress.step)
+        # No steps: this call only compiles, so that the clock leaves that out.
+        self._progress = _advance(self._progress, self._lanes, np.int32(self.step))
 
-        lanes = layout.lanes_for_runs(
-            self.runs,
-            experiment.leaves_per_step,
-            experiment.q.features.is_wide,
-            _bytes_per_run(experiment),
-        )
-        # Spare lanes repeat the last run, so that every chunk has one shape.
-        self.chunks = (
-            np.arange(-(-self.runs // lanes) * lanes).clip(max=self.runs - 1).reshape(-1, lanes)
-        )
+    def pieces(self) -> Iterator[int]:
+        """Train to the end, yielding the number of steps in each piece."""
+        # Start well short, since the estimate knows nothing of a user's environment.
+        steps = 0.1 * _PIECE_SECONDS / self._group.costs.seconds(self._width, 1)
+        while self.step < (last := self._group.experiment.steps):
+            taken, began = min(max(int(steps), 1), last - self.step), time.perf_counter()
+            self._progress = _advance(self._progress, self._lanes, np.int32(self.step + taken))
+            self.step, elapsed = int(self._progress.step), time.perf_counter() - began
+            self.seconds, steps = self.seconds + elapsed, taken * _PIECE_SECONDS / elapsed
+            yield taken
 
-    def lanes(self, chunk: Int[Array, " lanes"]) -> loop.Lanes:
-        which = self.which[chunk]
-        dials = jax.tree.map(lambda x: x[which] if eqx.is_array(x) else x, self.experiment.dials())
-        return loop.Lanes(
-            self.experiment.with_dials(dials),
-            Stream(*(word[chunk] for word in self.streams)),
-            None if self.optimal_q is None else self.optimal_q[..., which],
-        )
+    def snapshot(self) -> Snapshot:
+        return Snapshot(jax.device_get(jax.tree.leaves(self._progress)), self.seconds)
+
+    def results(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The weights and the log, with the lanes first."""
+        arrays = jax.device_get((self._progress.learner.weights, self._progress.log))
+        return jax.tree.map(lambda x: np.moveaxis(x, -1, 0), arrays)
 
 
 def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
@@ -99,120 +89,39 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
     keys = as_keys(key)
     if not keys.size:
         raise ValueError(f"key has shape {list(keys.shape)}. Pass at least one key.")
-    streams, which = Stream.from_keys(keys.ravel()), np.zeros(keys.size, int)
-    if backend.is_tracing():
-        xp: Any = jnp
-        outcome = _train_traced(Group([experiment], which, streams))
-    else:
-        xp = np
-        with train_groups([Group([experiment], which, jax.device_get(streams))]) as outcomes:
-            outcome = next(outcomes)
+    traced, streams = backend.is_tracing(), Stream.from_keys(keys.ravel())
+    streams = streams if traced else jax.device_get(streams)
+    group = Group(experiment, [experiment.dials()], np.zeros(keys.size, int), streams)
+    chunks = group.deal(np.arange(keys.size))
+    weights, log = jax.tree.map(
+        lambda x: x.reshape(chunks.size, -1)[: keys.size].reshape(*keys.shape, -1),
+        (_in_one_scan if traced else _on_every_core)(group, chunks),
+    )
 
     def for_each_key(x: Any) -> Any:
+        xp: Any = jnp if traced else np  # NumPy's is a view, so a table of features is not copied
         return xp.broadcast_to(x, keys.shape + x.shape) if eqx.is_array(x) else x
 
-    weights = outcome.weights.reshape(keys.shape + experiment.q.weights.shape)
-    log = {name: rows.reshape(*keys.shape, -1) for name, rows in outcome.log.items()}
-    with _precision(experiment.dtype):
-        weights, log = jax.device_put(
-            (weights, log | {"step": for_each_key(experiment.logged_steps.astype(np.int32))})
-        )
+    with precision(experiment.dtype):
         q = jax.tree.map(for_each_key, cast(experiment.q, experiment.dtype))
+        log["step"] = for_each_key(experiment.logged_steps.astype(np.int32))
+        weights, log = jax.device_put((weights.reshape(q.weights.shape), log))
     return Run(eqx.tree_at(lambda q: q.weights, q, weights), log)
 
 
-@contextmanager
-def train_groups(
-    groups: Sequence[Group], report: Callable[[Group, int], None] = lambda group, updates: None
-) -> Iterator[Iterator[Outcome]]:
-    """Train in the background, for as long as the caller reads each group's outcome.
+def _on_every_core(group: Group, chunks: np.ndarray) -> Any:
+    def job(chunk: np.ndarray) -> Generator[int, None, Any]:
+        with precision(group.experiment.dtype):
+            training = Training(group, chunk)
+            yield from training.pieces()
+            return training.results()
 
-    `report` hears from any thread how many more updates are done.
-    """
-    stop = threading.Event()
-    jobs = [
-        partial(_train_chunk, group, chunk, partial(report, group), stop)
-        for group in groups
-        for chunk in group.chunks
-    ]
-    try:
-        outcomes = backend.in_parallel(jobs)
-        yield (
-            jax.tree.map(lambda *xs: np.concatenate(xs), *(next(outcomes) for _ in group.chunks))
-            for group in groups
-        )
-    finally:
-        stop.set()
+    return jax.tree.map(lambda *xs: np.stack(xs), *workers.run_long(list(map(job, chunks))))
 
 
-def _train_chunk(
-    group: Group, chunk: Any, report: Callable[[int], None], stop: threading.Event
-) -> Outcome:
-    experiment, runs = group.experiment, chunk[-1] - chunk[0] + 1
-    if stop.is_set():
-        raise CancelledError
-    with _precision(experiment.dtype):
-        lanes = group.lanes(chunk)
-        # No blocks: this call only compiles, so that the clock below leaves that out.
-        progress = _advance(_init(lanes), lanes, np.int32(0))
-        piece = _FIRST_PIECE_CALLS / (len(chunk) * experiment.block * experiment.calls_per_step)
-        done, seconds = 0, 0.0
-        while done < experiment.steps and not stop.is_set():
-            blocks = min(max(int(piece), 1), experiment.blocks - done // experiment.block)
-            began = time.perf_counter()
-            progress = _advance(progress, lanes, np.int32(blocks))
-            reached, elapsed = int(progress.step), time.perf_counter() - began
-            report(runs * (reached - done))
-            done, seconds, piece = reached, seconds + elapsed, blocks * _PIECE_SECONDS / elapsed
-        results = jax.device_get((progress.learner.weights, progress.log))
-    weights, log = jax.tree.map(lambda x: np.moveaxis(x, -1, 0)[:runs], results)
-    return Outcome(weights, log, np.full(runs, seconds / runs))
-
-
-def _train_traced(group: Group) -> Outcome:
+def _in_one_scan(group: Group, chunks: np.ndarray) -> Any:
     def train_chunk(chunk: Array) -> Any:
-        lanes = group.lanes(chunk)
-        progress = loop.advance(loop.init(lanes), lanes, group.experiment.blocks)
-        return jax.tree.map(
-            lambda x: jnp.moveaxis(x, -1, 0), (progress.learner.weights, progress.log)
-        )
+        end = loop.run(as_jax(group.lanes(chunk)))
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (end.learner.weights, end.log))
 
-    results = lax.map(train_chunk, group.chunks)
-    weights, log = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: group.runs], results)
-    return Outcome(weights, log, None)
-
-
-def _bytes_per_run(experiment: Experiment) -> int:
-    """Roughly: the weights, the log, and a replay buffer of states that have a few fields."""
-    capacity = experiment.source.capacity if isinstance(experiment.source, Replay) else 0
-    numbers = experiment.q.weights.size + 8 * (experiment.log_points + capacity)
-    return numbers * np.dtype(experiment.dtype).itemsize
-
-
-def _precision(dtype: str) -> AbstractContextManager[Any]:
-    """The mode in which to compute in `dtype`. Inside a trace, the caller has chosen it."""
-    if not backend.is_tracing():
-        return jax.enable_x64(dtype == "float64")
-    if dtype == "float64" and not jax.enable_x64.value:
-        raise ValueError(
-            "dtype='float64' inside jit or vmap needs JAX's 64-bit mode. Make the outer call "
-            "under `with jax.enable_x64(True):`, or call train directly."
-        )
-    return nullcontext()
-
-
-def _optimal_q(env: FiniteMDP, discounts: Any, dtype: str) -> Any:
-    """q* as [A, S, discounts], solved in float64 on the host."""
-
-    def solve(env: FiniteMDP, discounts: Any) -> np.ndarray:
-        distinct, which = np.unique(discounts, return_inverse=True)
-        return np.stack([env.optimal_q(discount).T for discount in distinct], -1)[
-            ..., which
-        ].astype(dtype)
-
-    if not checks.is_traced(env, discounts):
-        return solve(env, discounts)
-    shape = jax.ShapeDtypeStruct((env.num_actions, env.num_states, len(discounts)), dtype)
-    return jax.pure_callback(
-        solve, shape, *lax.stop_gradient((env, discounts)), vmap_method="sequential"
-    )
+    return lax.map(train_chunk, chunks)

@@ -1,4 +1,4 @@
-"""The figure of each sweep in `papers`."""
+"""The figure of each sweep in `papers`. As in the paper, bands are standard deviations."""
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ def draw(name: str, results: pd.DataFrame) -> Figure:
         _control(figure, name, results)
     else:
         figure.set_size_inches(5.2, 3.6)
-        ax = plots.learning_curves(results, ax=figure.subplots())
+        ax = plots.learning_curves(results, ax=figure.subplots(), band="deviation")
         ax.set_title(f"{_TITLES[name]}, {_seeds(results)}", loc="left")
     return figure
 
@@ -33,7 +33,7 @@ def _control(figure: Figure, name: str, results: pd.DataFrame) -> None:
     rows = figure.subplots(len(grids), 2, width_ratios=(2.2, 1), squeeze=False)
     for bins, (left, right) in zip(grids, rows, strict=True):
         runs = results[results["bins"] == bins]
-        plots.learning_curves(runs, ax=left)
+        plots.learning_curves(runs, ax=left, band="deviation")
         left.set_title(f"{_TITLES[name]}, {bins} bins, {_seeds(runs)}", loc="left")
         for value, colour in zip(papers.FINAL_RETURNS[name, bins], plots.COLOURS, strict=False):
             left.plot(runs["step"].max(), value, "<", color=colour, clip_on=False)
@@ -46,8 +46,8 @@ def _bias(figure: Figure, results: pd.DataFrame) -> None:
     figure.set_size_inches(11, 3.5)
     by_depth, by_breadth, limits = figure.subplots(1, 3, sharey=True)
     constant = results[results["schedule"] == "constant"]
-    plots.learning_curves(constant[constant["breadth"] == 1], "q_bias", by_depth)
-    plots.learning_curves(constant[constant["depth"] == 4], "q_bias", by_breadth)
+    plots.learning_curves(constant[constant["breadth"] == 1], "q_bias", by_depth, band="deviation")
+    plots.learning_curves(constant[constant["depth"] == 4], "q_bias", by_breadth, band="deviation")
     by_depth.set_title(f"Bias rises with depth ($m$ = 1), {_seeds(results)}", loc="left")
     by_breadth.set_title("and falls with breadth ($n$ = 4)", loc="left")
     by_breadth.set(ylabel="", ylim=(-1, 2.6))

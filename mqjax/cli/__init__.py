@@ -1,0 +1,34 @@
+"""The `mqjax` command."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from mqjax.cli.arguments import parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    # A scheduler's SIGTERM gets the same checkpoint as Ctrl-C.
+    earlier = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        from mqjax.cli import commands  # imports JAX, for which --help should not wait
+
+        getattr(commands, options.command)(options)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 1
+    except (ValueError, OSError) as error:
+        print(f"mqjax: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt as interrupt:
+        resumes = options.command in ("sweep", "reproduce")
+        print("mqjax: stopped." + " The same command goes on from here." * resumes, file=sys.stderr)
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    return 0
+
+
+def _interrupt(number: int, frame: Any) -> None:
+    raise KeyboardInterrupt(number)

@@ -1,0 +1,123 @@
+"""The command line. The flags of a sweep come from the declaration of its settings."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mqjax import papers
+from mqjax.settings import CHOICES, Seeds, Settings, is_mdp_file
+from mqjax.spelling import choice
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and reads flags in any letter case."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if args is not None and self.prog != "mqjax":
+            args = list(map(self._respelt, args))
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"mqjax: {message} (see `{self.prog} --help`)\n")
+
+    def _respelt(self, argument: str) -> str:
+        if not re.match(r"--[A-Za-z]", argument):
+            return argument
+        flag, equals, value = argument.partition("=")
+        known = [name for name in self._option_string_actions if name.startswith("--")]
+        try:
+            return choice("flag", flag.replace("_", "-"), known) + equals + value
+        except ValueError as error:
+            self.error(str(error).partition(" Use one of")[0])
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="mqjax", description="Q-learning that converges with function approximation."
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=about.capitalize() + ".")
+
+    sweep = command("sweep", "train or resume a sweep, then report on it")
+    sweep.add_argument("file", nargs="?", metavar="FILE.toml", help="settings; flags override them")
+    sweep.add_argument("--out", metavar="DIR", help="the folder for results and figures")
+    sweep.add_argument("--dry-run", action="store_true", help="print the plan and stop")
+    sweep.add_argument(
+        "--memory", type=float, metavar="GIB", help="the most that training may hold"
+    )
+    _add_report_flags(sweep)
+    _add_settings(sweep.add_argument_group("settings", "Commas make an axis: --depth 1,2,4."))
+    cluster = sweep.add_argument_group("Slurm")
+    cluster.add_argument(
+        "--slurm", action="store_true", help="train in an array job, and wait for it"
+    )
+    cluster.add_argument("--max-jobs", type=int, metavar="N", help="the most array tasks (16)")
+    cluster.add_argument(
+        "--slurm-option",
+        action="append",
+        default=[],
+        type=_slurm_option,
+        metavar="KEY=VALUE",
+        help="a parameter of submitit: slurm_partition, timeout_min, cpus_per_task, gpus_per_node…",
+    )
+
+    report = command("report", "summarize a folder of results and draw its figures")
+    report.add_argument("out", metavar="DIR")
+    _add_report_flags(report)
+
+    reproduce = command("reproduce", "run the experiments of the multi Q-learning paper")
+    reproduce.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(papers.SWEEPS)}; all by default"
+    )
+    reproduce.add_argument(
+        "--out", required=True, metavar="DIR", help="for DIR/NAME and DIR/NAME.png"
+    )
+    reproduce.add_argument("--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole)")
+
+    bench = command("bench", "measure the target's cost against depth and breadth")
+    for name, default in {
+        "problem": "cartpole,star",
+        "depth": "1,2,3,4,5,6",
+        "breadth": "1,2,4",
+    }.items():
+        bench.add_argument(f"--{name}", type=_axis, default=default, help=f"({default})")
+    bench.add_argument("--out", required=True, metavar="DIR", help="for bench.csv and bench.png")
+    return top
+
+
+def _add_report_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--metric", help="q_error, q_bias, episode_return or weight_norm")
+    command.add_argument("--csv", metavar="FILE", help="write the summary, a line per setting")
+    command.add_argument("--rows-csv", metavar="FILE", help="write every logged step of every run")
+
+
+def _add_settings(group: Any) -> None:
+    for name, field in (Settings.model_fields | Seeds.model_fields).items():
+        about = str(field.description) + (
+            f": {', '.join(CHOICES[name])}" if name in CHOICES else ""
+        )
+        about += "" if field.is_required() or field.default is None else f" ({field.default})"
+        flag, kind = f"--{name.replace('_', '-')}", str if name in Seeds.model_fields else _axis
+        group.add_argument(flag, type=kind, metavar="X", help=about)
+
+
+def _axis(text: str) -> list[str]:
+    """Values between commas. The name of a file that exists may have commas of its own."""
+    if is_mdp_file(text) and Path(text).exists():
+        return [text]
+    if re.search(r"\d,0\d", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has commas inside a number, but commas separate values. "
+            "Write 10_000, 1e4 or 0.01."
+        )
+    return [value.strip() for value in text.strip("[] ").split(",") if value.strip()]
+
+
+def _slurm_option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as timeout_min=30.")
+    return key, int(value) if value.isdecimal() else value

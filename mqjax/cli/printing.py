@@ -1,0 +1,92 @@
+"""Tables for the terminal."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from mqjax import reports, units
+
+_HEADINGS = {"final": "final", "run_mean": "over the run"}
+
+
+def summary(table: pd.DataFrame) -> None:
+    for (problem, metric), configs in table.groupby(["problem", "metric"], sort=False):
+        varied = reports.varied_settings(configs)
+        for name, heading in _HEADINGS.items():
+            rows = [
+                _settings(config, [*varied, "rank"] if name == "final" else varied)
+                | {"diverged": f"{config['diverged']} of {config['seeds']}"}
+                | {"mean": _estimate(config, name), "IQM": _estimate(config, f"{name}_iqm")}
+                for config in configs.to_dict("records")
+            ]
+            _print(f"{problem}: {metric}, {heading}, with 95% intervals over seeds", rows)
+
+
+def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
+    for baseline, others in table.groupby("baseline", sort=False) if len(table) else ():
+        (base,) = summary[summary["config_id"] == baseline].to_dict("records")
+        varied = reports.varied_settings(
+            summary[summary["config_id"].isin([baseline, *others["config_id"]])]
+        )
+        rows = [
+            _settings(other, varied)
+            | {"diverged": f"{other['diverged']} of {other['pairs']}"}
+            | {heading: _estimate(other, name) for name, heading in _HEADINGS.items()}
+            for other in others.to_dict("records")
+        ]
+        named = ", ".join(f"{name} = {value}" for name, value in _settings(base, varied).items())
+        _print(f"{base['problem']}: difference from {named}, paired by seed", rows)
+
+
+def costs(table: pd.DataFrame) -> None:
+    rows = [
+        _settings(row, ["problem", "depth", "breadth"])
+        | {
+            "calls": f"{row['simulator_calls']:,}",
+            "time": units.duration(row["seconds"]),
+            "predicted": units.duration(row["predicted_seconds"]),
+            "compile": units.duration(row["compile_seconds"]),
+            "roots": f"{row['roots']:,}",
+            "peak memory": units.size(row["peak_bytes"]),
+        }
+        for row in table.to_dict("records")
+    ]
+    _print("Simulator calls and time for one target; compile time and memory for all roots", rows)
+
+
+def _settings(row: Mapping[Any, Any], names: Iterable[str]) -> dict[str, str]:
+    def text(value: Any) -> str:
+        return (
+            "–" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)
+        )
+
+    return {name: text(row[name]) for name in names}
+
+
+def _estimate(row: Mapping[Any, Any], name: str) -> str:
+    value, low, high = (row[name + end] for end in ("", "_low", "_high"))
+    if math.isnan(value):
+        return "–"
+    return (
+        f"{value:.4g}"
+        if math.isnan(low) or math.isinf(value)
+        else f"{value:.4g} [{low:.4g}, {high:.4g}]"
+    )
+
+
+def _print(title: str, rows: list[dict[str, str]]) -> None:
+    columns = (Column(name, justify="right", overflow="fold") for name in rows[0])
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row.values())
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:  # a log file has no right margin
+        console.width = 1000
+    print(f"{title}\n")
+    console.print(table)
+    print(flush=True)

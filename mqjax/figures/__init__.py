@@ -1,0 +1,1 @@
+"""The finished figures that the commands save, put together from `plots`."""

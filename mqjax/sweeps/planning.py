@@ -1,0 +1,187 @@
+"""What is left to do in a sweep, in which chunks, and what it will cost."""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from mqjax import backend, checks, units
+from mqjax.assembly import assemble, dials
+from mqjax.draws import Stream
+from mqjax.settings import DIALS
+from mqjax.sweeps.grid import Grid, expand
+from mqjax.sweeps.store import Entry, Store, versions
+from mqjax.sweeps.tables import RunId
+from mqjax.training import costs
+from mqjax.training.groups import Group
+
+_BYTES_PER_ROW = 450  # of the table of results, while it is put together
+
+
+class Task(NamedTuple):
+    """A chunk of runs to train side by side."""
+
+    group: Group
+    chunk: np.ndarray
+    ids: list[RunId]  # without the spare lanes
+    checkpoint: Entry | None = None
+
+    @property
+    def steps(self) -> int:
+        """Those that remain."""
+        done = self.checkpoint.about["step"] if self.checkpoint else 0
+        return self.group.experiment.steps - done
+
+    @property
+    def seconds(self) -> float:
+        return self.group.costs.seconds(len(self.chunk), self.steps)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Print it. Sizes and times are for the runs that the folder does not hold yet."""
+
+    grid: Grid
+    tasks: list[Task]
+
+    @property
+    def runs(self) -> int:
+        return len(self.grid.configs) * len(self.grid.seeds)
+
+    @property
+    def new_runs(self) -> int:
+        return sum(len(task.ids) for task in self.tasks)
+
+    @property
+    def compilations(self) -> int:
+        shapes = {(task.group, len(task.chunk)) for task in self.tasks}
+        return len({(_structure(group), lanes) for group, lanes in shapes})
+
+    @property
+    def simulator_calls(self) -> int:
+        return sum(len(t.ids) * t.steps * t.group.experiment.calls_per_step for t in self.tasks)
+
+    @property
+    def training_bytes(self) -> int:
+        """The most that the chunks in flight can hold at once."""
+        sizes = sorted(
+            (task.group.peak_bytes(len(task.chunk)) for task in self.tasks), reverse=True
+        )
+        return sum(sizes[: len(backend.slots())])
+
+    @property
+    def table_bytes(self) -> int:
+        points = sum(config.settings.log_points for config in self.grid.configs.values())
+        return _BYTES_PER_ROW * points * len(self.grid.seeds)
+
+    @property
+    def seconds(self) -> float:
+        """An estimate for this machine's CPU cores, good to a factor of about 3."""
+        times = [task.seconds for task in self.tasks]
+        total = sum(times) + costs.COMPILE_SECONDS * self.compilations
+        return max(total / len(backend.slots()), max(times, default=0))
+
+    def __repr__(self) -> str:
+        resumed = sum(len(task.ids) for task in self.tasks if task.checkpoint)
+        slots, time = len(backend.slots()), f"roughly {units.duration(self.seconds)}"
+        settings, seeds = len(self.grid.configs), len(self.grid.seeds)
+        shape = f"{units.counted(settings, 'setting')} × {units.counted(seeds, 'seed')}"
+        left = f"{self.new_runs:,} to train" + f", {resumed:,} from checkpoints" * bool(resumed)
+        lines = {
+            "runs": f"{self.runs:,} ({shape}): {self.runs - self.new_runs:,} stored, {left}",
+            "compilations": f"{self.compilations:,}",
+            "simulator calls": f"{self.simulator_calls:,}",
+            "peak memory": f"{units.size(self.training_bytes)} to train, "
+            f"{units.size(self.table_bytes)} for the table",
+            "estimated time": f"{time} on {units.counted(slots, 'core')}"
+            if backend.on_cpu()
+            else f"{time} at a CPU core's speed per device; see the progress bar",
+        }
+        table = [f"  {name:<16} {text}" for name, text in lines.items()]
+        return "\n".join(["Plan", *table, *(f"  note: {note}" for note in self.grid.notes)])
+
+
+def plan(
+    settings: Mapping[str, Any],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    memory: float | None = None,
+) -> Plan:
+    """What `sweep` would do with these arguments. It trains nothing and writes nothing."""
+    return make(expand(settings), None if out is None else Store(out), memory)
+
+
+def make(
+    grid: Grid, store: Store | None, memory: float | None, only: set[RunId] | None = None
+) -> Plan:
+    """Plan the runs of `grid`, or just those in `only`."""
+    if memory is not None:
+        memory = int(2**30 * checks.scalar("memory", memory, "(0, inf)", "Use a number of GiB."))
+    done = (
+        {run for entry in store.results_of(grid.configs) for run in entry.ids} if store else set()
+    )
+    # A checkpoint holds the loop's own state, which only the same code can take up.
+    checkpoints = [
+        e
+        for e in (store.checkpoints.entries() if store else ())
+        if e.about["versions"] == versions()
+    ]
+    checkpoints.sort(key=lambda entry: -entry.about["step"])
+
+    queues = []
+    for config_ids in by_structure(grid):
+        ids = [
+            run for run in itertools.product(config_ids, grid.seeds) if only is None or run in only
+        ]
+        if not done.issuperset(ids):
+            queues.append(list(_tasks(_group(grid, ids, memory), ids, done, checkpoints)))
+    # Take the structures in turn, dearest first, so that they compile side by side.
+    queues.sort(key=lambda tasks: -tasks[0].seconds)
+    tasks = [task for turn in itertools.zip_longest(*queues) for task in turn if task is not None]
+    return Plan(grid, tasks)
+
+
+def by_structure(grid: Grid) -> list[list[str]]:
+    """Config ids, in sets that differ only in their dials."""
+    structures = defaultdict(list)
+    for config_id, (settings, _) in grid.configs.items():
+        structures[tuple(value for name, value in settings if name not in DIALS)].append(config_id)
+    return list(structures.values())
+
+
+def _group(grid: Grid, ids: list[RunId], memory: int | None) -> Group:
+    """Stored runs count too, so that a resumed sweep has a fresh one's layout and rounding."""
+    config_ids, which = np.unique([config_id for config_id, _ in ids], return_inverse=True)
+    configs = [grid.configs[config_id] for config_id in config_ids]
+    streams = Stream.from_seeds(np.array([seed for _, seed in ids], np.uint32))
+    each = [dials(config.settings) for config in configs]
+    return Group(assemble(configs[0]), each, which, streams, memory)
+
+
+def _tasks(
+    group: Group, ids: list[RunId], done: set[RunId], checkpoints: list[Entry]
+) -> Iterator[Task]:
+    pending = {run: index for index, run in enumerate(ids) if run not in done}
+    for checkpoint in checkpoints:
+        if pending.keys() >= set(runs := checkpoint.ids):
+            chunk = np.pad(
+                [pending.pop(run) for run in runs],
+                (0, checkpoint.about["lanes"] - len(runs)),
+                "edge",
+            )
+            yield Task(group, chunk, runs, checkpoint)
+    if pending:
+        for chunk in group.deal(np.array(list(pending.values()))):
+            yield Task(group, chunk, [ids[index] for index in np.unique(chunk)])
+
+
+def _structure(group: Group) -> Any:
+    """What `jit` caches on."""
+    leaves, tree = jax.tree.flatten(group.lanes(np.zeros(1, int)))
+    return tree, *(leaf.shape if eqx.is_array(leaf) else leaf for leaf in leaves)

@@ -1,0 +1,118 @@
+"""A sweep as a Slurm array job, through submitit. Every task writes to the one results folder."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mqjax import checks
+from mqjax.assembly import assemble
+from mqjax.sweeps import planning, run
+from mqjax.sweeps.grid import Grid
+from mqjax.sweeps.planning import Plan
+from mqjax.sweeps.store import Store
+from mqjax.sweeps.tables import RunId
+from mqjax.training import costs
+
+# Checkpoints make a requeued task cheap, so a modest time limit and many requeues suit any sweep.
+_DEFAULTS = {"name": "mqjax", "timeout_min": 60, "cpus_per_task": 1}
+_MAX_REQUEUES = 1000
+_POLL_SECONDS = 2
+
+
+@dataclass
+class Shard:
+    """One task of the array."""
+
+    grid: Grid
+    runs: set[RunId]
+    store: Store
+    memory: float | None
+
+    def __call__(self) -> None:
+        plan = planning.make(self.grid, self.store, self.memory, self.runs)
+        run.train_tasks(plan, self.store, progress=False)
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at a time-out or pre-emption, and requeues what it returns."""
+        return _submitit().helpers.DelayedSubmission(self)
+
+
+def submit(
+    plan: Plan, store: Store, max_jobs: int, options: Mapping[str, Any], memory: float | None
+) -> list[Any]:
+    """Submit what is left of a plan as at most `max_jobs` tasks; `options` are submitit's."""
+    checks.count("max_jobs", max_jobs, "Use the most array tasks to submit.")
+    options = _DEFAULTS | dict(options)
+    if memory is None and "mem_gb" in options:
+        memory = checks.scalar("mem_gb", options["mem_gb"], "(0, inf)", "Use a number.") / 2
+    pending = {run for task in plan.tasks for run in task.ids}
+    shards = [
+        Shard(plan.grid, runs, store, memory)
+        for runs in _split(plan.grid, max_jobs)
+        if runs & pending
+    ]
+    if not shards:
+        return []
+    store.prepare()
+    # submitit reads a % in its folder as a placeholder, and Slurm does too.
+    if "%" in str(store.folder.resolve()):
+        raise ValueError(
+            f"out={str(store.folder)!r} has a % in its path, which Slurm expands. Rename it."
+        )
+    try:
+        executor = _submitit().AutoExecutor(
+            store.folder / "slurm",
+            cluster=options.pop("cluster", "slurm"),
+            slurm_max_num_timeout=_MAX_REQUEUES,
+            local_max_num_timeout=_MAX_REQUEUES,
+        )
+        executor.update_parameters(**options)
+        return executor.submit_array(shards)
+    except (AssertionError, NameError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"nothing was submitted with the Slurm options {options}: {error}"
+        ) from None
+
+
+def wait(jobs: list[Any], advance: Callable[[float], None]) -> None:
+    """Return when every task has ended, and raise if any failed."""
+    waiting = jobs
+    while waiting:
+        time.sleep(_POLL_SECONDS)
+        unfinished = [job for job in waiting if not job.done()]
+        advance(len(waiting) - len(unfinished))
+        waiting = unfinished
+    if failed := [job for job in jobs if job.exception()]:
+        raise OSError(
+            f"{len(failed)} of {len(jobs)} Slurm tasks failed; see {failed[0].paths.stderr}. "
+            "The same command resumes them."
+        )
+
+
+def _split(grid: Grid, shards: int) -> list[set[RunId]]:
+    """Stretches of equal cost. They ignore what is stored, so a rerun finds its checkpoints."""
+    runs: list[RunId] = []
+    prices: list[float] = []
+    for config_ids in planning.by_structure(grid):
+        experiment = assemble(grid.configs[config_ids[0]])
+        runs += itertools.product(config_ids, grid.seeds)
+        prices += [experiment.steps * costs.estimate(experiment).update_ns] * (
+            len(runs) - len(prices)
+        )
+    middles = np.cumsum(prices) - np.divide(prices, 2)
+    owners = (middles / sum(prices) * shards).astype(int)
+    return [
+        {runs[index] for index in np.flatnonzero(owners == owner)} for owner in np.unique(owners)
+    ]
+
+
+def _submitit() -> Any:
+    try:
+        import submitit
+    except ImportError:
+        raise ValueError("--slurm needs submitit. Install it with: pip install submitit") from None
+    return submitit

@@ -1,0 +1,114 @@
+"""Runs that share one compilation, and how they are dealt into lanes."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, PyTree
+
+from mqjax import backend, checks, layout
+from mqjax.arrays import cast
+from mqjax.draws import Stream
+from mqjax.envs import FiniteMDP
+from mqjax.training import costs, loop
+from mqjax.training.experiment import Experiment
+
+
+class Group:
+    """Run i is `experiment` with the dials `dials[which[i]]` and the draws of `streams[i]`.
+
+    `memory` bounds the bytes that all calls in flight hold together; see `backend.memory_budget`.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        dials: Sequence[PyTree],
+        which: Int[np.ndarray, " runs"],
+        streams: Stream,
+        memory: int | None = None,
+    ) -> None:
+        xp: Any = jnp if backend.is_tracing() else np
+        stacked = jax.tree.map(lambda *xs: xp.stack(xs) if eqx.is_array(xs[0]) else xs[0], *dials)
+        experiment = experiment.with_dials(stacked)
+        experiment = eqx.tree_at(lambda e: e.rule, experiment, experiment.rule.simplified())
+        with precision(experiment.dtype):
+            self.experiment = cast(experiment, experiment.dtype)
+            self.optimal_q = None
+            if isinstance(experiment.env, FiniteMDP):
+                self.optimal_q = xp.asarray(_optimal_q(experiment))
+        self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
+
+        self.costs = costs.estimate(experiment)
+        budget = backend.memory_budget(memory)
+        if self.costs.run_bytes > budget:
+            raise ValueError(
+                f"one run needs {self.costs.run_bytes / 2**30:.3g} GiB, and each of the "
+                f"{len(backend.slots())} in flight may have {budget / 2**30:.3g} GiB. "
+                "Lower buffer_size, bins or log_points, or raise memory."
+            )
+        self.layout = layout.for_runs(
+            self.runs,
+            experiment.leaves_per_step,
+            experiment.q.features.is_wide,
+            run_bytes=self.costs.run_bytes,
+            leaf_bytes=self.costs.leaf_bytes,
+            budget=budget,
+        )
+
+    def peak_bytes(self, lanes: int) -> int:
+        """About the most that one chunk holds."""
+        leaves = min(
+            self.layout.room, lanes * self.experiment.leaves_per_step * self.experiment.block
+        )
+        return lanes * self.costs.run_bytes + leaves * self.costs.leaf_bytes
+
+    def deal(self, runs: Int[np.ndarray, " runs"]) -> Int[np.ndarray, "chunks lanes"]:
+        """Chunks of one shape: spare lanes repeat the last run."""
+        return np.pad(runs, (0, -len(runs) % self.layout.lanes), "edge").reshape(
+            -1, self.layout.lanes
+        )
+
+    def lanes(self, chunk: Int[Array | np.ndarray, " lanes"]) -> loop.Lanes:
+        which = self.which[chunk]
+        dials = jax.tree.map(lambda x: x[which] if eqx.is_array(x) else x, self.experiment.dials())
+        return loop.Lanes(
+            self.experiment.with_dials(dials),
+            Stream(*(word[chunk] for word in self.streams)),
+            None if self.optimal_q is None else self.optimal_q[..., which],
+            self.layout.room,
+        )
+
+
+def precision(dtype: str) -> AbstractContextManager[Any]:
+    """The mode in which to compute in `dtype`. Inside a trace, the caller has chosen it."""
+    if not backend.is_tracing():
+        return jax.enable_x64(dtype == "float64")
+    if dtype == "float64" and not jax.enable_x64.value:
+        raise ValueError(
+            "dtype='float64' inside jit or vmap needs JAX's 64-bit mode. Make the outer call "
+            "under `with jax.enable_x64(True):`, or call train directly."
+        )
+    return nullcontext()
+
+
+def _optimal_q(experiment: Any) -> Any:
+    """q* as [A, S, discounts], solved in float64 on the host."""
+    env, discounts, dtype = experiment.env, experiment.discount, experiment.dtype
+
+    def solve(env: FiniteMDP, discounts: Any) -> np.ndarray:
+        distinct, which = np.unique(discounts, return_inverse=True)
+        tables = np.stack([env.optimal_q(discount).T for discount in distinct], -1)
+        return tables[..., which].astype(dtype)
+
+    if not checks.is_traced(env, discounts):
+        return solve(env, discounts)
+    shape = jax.ShapeDtypeStruct((env.num_actions, env.num_states, len(discounts)), dtype)
+    return jax.pure_callback(
+        solve, shape, *lax.stop_gradient((env, discounts)), vmap_method="sequential"
+    )
