@@ -129,7 +129,7 @@ def sensitivity(
         if metric in _LOGARITHMIC and value.max() > _LOG_RANGE[0]:
             for place in line[setting][value < _LOG_RANGE[0]]:
                 ax.plot(place, _LOG_RANGE[0], "v", color=look["color"], clip_on=False)
-        above = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+        above: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
         for place in line[setting][~calm]:
             ax.plot(place, 1.02 + 0.03 * index, "x", color=look["color"], **above)
     if summary["diverged"].any():

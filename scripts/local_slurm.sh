@@ -14,7 +14,8 @@ ClusterName=local
 SlurmctldHost=$node(127.0.0.1)
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmUser=root
-AuthInfo=socket=$dir/munge.socket
+# A requeued task waits for its credential to expire: two minutes by default.
+AuthInfo=socket=$dir/munge.socket,cred_expire=10
 StateSaveLocation=$dir/state
 SlurmdSpoolDir=$dir/spool
 SlurmctldPidFile=$dir/slurmctld.pid

@@ -125,6 +125,14 @@ def test_a_folder_keeps_every_run_once(tmp_path):
     assert runs.to_dict() == {(0.1, s): 4 for s in range(4)} | {(0.3, s): 4 for s in (1, 2, 3)}
 
 
+def test_a_file_from_a_later_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("mqjax.sweeps.store.FORMAT", 2)
+        mq.sweep(SMALL, tmp_path)
+    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+        mq.load(tmp_path)
+
+
 def test_a_damaged_file_is_named(tmp_path):
     mq.sweep(SMALL | {"seeds": 1}, tmp_path)
     (path,) = tmp_path.glob("runs/*.safetensors")

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mqjax import bench as benchmark
-from mqjax import papers, reports
+from mqjax import papers, reports, units
 from mqjax.cli import printing
 from mqjax.figures import bench as bench_figure
 from mqjax.figures import papers as paper_figures
@@ -43,7 +43,11 @@ def sweep(options: Namespace) -> None:
         return
     if options.slurm:
         _train_on_slurm(plan, store, options)
-        plan = planning.make(grid, store, options.memory)
+        if (plan := planning.make(grid, store, options.memory)).tasks:
+            raise OSError(
+                f"the Slurm job ended with {units.counted(plan.new_runs, 'run')} unfinished; see "
+                f"{store.folder / 'slurm'}. The same command resumes them."
+            )
     _report(run.carry_out(plan, store, progress=True), store.folder, options)
 
 

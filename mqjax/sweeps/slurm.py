@@ -1,6 +1,8 @@
 """A sweep as a Slurm array job, through submitit. Every task writes to the one results folder."""
 
 import itertools
+import os
+import subprocess
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from mqjax.training import costs
 # Checkpoints make a requeued task cheap, so a modest time limit and many requeues suit any sweep.
 _DEFAULTS = {"name": "mqjax", "timeout_min": 60, "cpus_per_task": 1}
 _MAX_REQUEUES = 1000
-_POLL_SECONDS = 2
+_SLOWEST_POLL_SECONDS = 60
 
 
 @dataclass
@@ -34,6 +36,9 @@ class Shard:
 
     def __call__(self) -> None:
         plan = planning.make(self.grid, self.store, self.memory, self.runs)
+        print(
+            f"Process {os.getpid()}: {plan.new_runs} of {len(self.runs)} runs to train", flush=True
+        )
         run.train_tasks(plan, self.store, progress=False)
 
     def checkpoint(self) -> Any:
@@ -79,18 +84,24 @@ def submit(
 
 
 def wait(jobs: list[Any], advance: Callable[[float], None]) -> None:
-    """Return when every task has ended, and raise if any failed."""
-    waiting = jobs
-    while waiting:
-        time.sleep(_POLL_SECONDS)
-        unfinished = [job for job in waiting if not job.done()]
-        advance(len(waiting) - len(unfinished))
-        waiting = unfinished
-    if failed := [job for job in jobs if job.exception()]:
-        raise OSError(
-            f"{len(failed)} of {len(jobs)} Slurm tasks failed; see {failed[0].paths.stderr}. "
-            "The same command resumes them."
-        )
+    """Return when every task has ended, well or badly."""
+    began = time.monotonic()
+    while jobs:
+        # Ask ever less often, to spare the cluster's controller.
+        time.sleep(min(1 + (time.monotonic() - began) / 20, _SLOWEST_POLL_SECONDS))
+        unfinished = _unfinished(jobs)
+        advance(len(jobs) - len(unfinished))
+        jobs = unfinished
+
+
+def _unfinished(jobs: list[Any]) -> list[Any]:
+    if not isinstance(jobs[0], _submitit().SlurmJob):
+        return [job for job in jobs if not job.done()]
+    # submitit's `done` needs Slurm's accounting to notice a killed task; the queue does not.
+    command = ["squeue", "--me", "--array", "--noheader", "--format=%i"]
+    answer = subprocess.run(command, capture_output=True, text=True)
+    queued = answer.stdout.split()
+    return [job for job in jobs if answer.returncode or job.job_id in queued]
 
 
 def _split(grid: Grid, shards: int) -> list[set[RunId]]:
