@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mqjax import envs, features, plots, sources
+    from mqjax import envs, exact, features, plots, rules, sources
     from mqjax.assembly import experiment
     from mqjax.lookahead import Lookahead
     from mqjax.q_functions import LinearQ
@@ -32,6 +32,7 @@ __all__ = [
     "build_targets",
     "compare",
     "envs",
+    "exact",
     "experiment",
     "features",
     "load",
@@ -39,6 +40,7 @@ __all__ = [
     "plan",
     "plots",
     "read_settings",
+    "rules",
     "sources",
     "summarize",
     "sweep",

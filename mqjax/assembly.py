@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mqjax import checks, mdp_files, problems
+from mqjax import checks, mdp_files, problems, rules
 from mqjax.envs import FiniteMDP
 from mqjax.features import Features, Gaussian, Table, Tabular
 from mqjax.features.gaussian import default_width
 from mqjax.lookahead import Lookahead
 from mqjax.problems import Problem
 from mqjax.q_functions import LinearQ
-from mqjax.rules import Decaying, QLearning
+from mqjax.rules.base import checked_rate
 from mqjax.settings import Seeds, Settings, by_name, is_mdp_file, parse
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
 from mqjax.spelling import choice
@@ -86,6 +86,18 @@ def resolve(given: Settings, name: str, problem: Problem) -> Config:
 
     steps, replay = check_steps(values["steps"]), values["source"] == "replay"
     settle(values["features"] == "gaussian", bins=4, width=default_width(values.get("bins", 4)))
+    rule, rate = given.rule, values["learning_rate"]
+    two_speeds = rule in ("coupled", "greedy-gq")  # whose second weights need |φ| ≤ 1
+    settle(values["features"] == "table", feature_scale="unit" if two_speeds else "raw")
+    second_rate = float(f"{min(5 * rate, 1) if rule == 'greedy-gq' else rate / 5:.12g}")
+    settle(two_speeds or rule == "regularized-target", second_rate=second_rate)
+    settle(
+        rule == "target-network",
+        target_period=100,
+        clip=_largest_value(problem, values["discount"]),
+    )
+    settle(rule == "regularized-target", inner_radius=None, outer_radius=None)
+    values["eta"] = given.eta if rule in ("q-learning", "regularized-target") else 0.0
     settle(values["schedule"] == "decaying", decay_steps=300.0)
     settle(values["source"] != "distribution", buffer_size=max(steps // 5, 1))
     settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5, block=BLOCK)
@@ -119,6 +131,12 @@ def dials(settings: Any) -> tuple[Any, ...]:
     return check_discount(settings.discount), _rule(settings), *exploration
 
 
+def _largest_value(problem: Problem, discount: float) -> float:
+    """max |r| / (1 − γ). Without rewards that would be 0 and give the answer away, so |r| is 1."""
+    reward = abs(problem.env.rewards).max() if isinstance(problem.env, FiniteMDP) else 1
+    return float(f"{(reward or 1) / (1 - check_discount(discount)):.12g}")
+
+
 def _environment(settings: Any, problem: Problem) -> Any:
     env = problem.env
     if settings.time_limit in (None, env.time_limit):
@@ -131,11 +149,15 @@ def _environment(settings: Any, problem: Problem) -> Any:
 def _q_function(settings: Any, problem: Problem) -> LinearQ:
     env: Any = problem.env
     features: Features
+    longest = 1.0
     match settings.features:
         case "gaussian":
             features = Gaussian(env.low, env.high, settings.bins, settings.width)
         case "table":
-            features = Table(problem.features)
+            table: Any = problem.features
+            if settings.feature_scale == "unit":
+                longest = np.linalg.norm(table, axis=-1).max() or 1.0
+            features = Table(table / longest)
         case _:
             features = Tabular(env.num_states)
     q = LinearQ.zeros(features, env.num_actions)
@@ -144,7 +166,7 @@ def _q_function(settings: Any, problem: Problem) -> LinearQ:
     if problem.initial_weights is None:
         return q
     if settings.features == "table":
-        return LinearQ(features, problem.initial_weights)
+        return LinearQ(features, longest * problem.initial_weights)  # the same q at any scale
     if problem.features is None:  # one weight per pair, in the order of the rewards
         return LinearQ(features, problem.initial_weights.reshape(env.num_states, -1).T)
     return q
@@ -176,12 +198,20 @@ def _fixed_key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def _rule(settings: Any) -> QLearning:
-    rate, optimizer = settings.learning_rate, None
-    if settings.schedule == "decaying":
-        rate = Decaying(rate, settings.decay_steps)
+def _rule(settings: Any) -> rules.Rule:
+    def scheduled(name: str) -> Any:
+        rate = checked_rate(name, getattr(settings, name))
+        return (
+            rate if settings.schedule == "constant" else rules.Decaying(rate, settings.decay_steps)
+        )
+
+    optimizer = None
     if settings.optimizer != "sgd":
         import optax  # a third of a second that most runs do not need
 
         optimizer = getattr(optax, settings.optimizer)
-    return QLearning(rate, settings.eta, optimizer)
+    # A rule's own fields are named after their settings.
+    kind = rules.BY_NAME[settings.rule]
+    fields = {field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)}
+    rates = {name: scheduled(name) for name in fields if name.endswith("_rate")}
+    return kind(**fields | rates | {"optimizer": optimizer})

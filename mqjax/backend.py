@@ -27,7 +27,7 @@ _CPU_OPTIONS = {
 # Primitives that XLA can emit inline. Others, such as scatter, sort, callbacks and matrix
 # products, need its runtime or are much faster through it.
 _INLINE = frozenset(
-    """abs add and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp concatenate
+    """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp concatenate
     cond convert_element_type copy cos custom_jvp_call div dynamic_slice dynamic_update_slice eq
     erf erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic
     lt max min mul ne neg not or pad pow random_bits random_fold_in random_seed random_split
@@ -62,8 +62,8 @@ class Compiled(Generic[T]):
             leaves = (other if array is None else array for array, other in pairs)
             return function(*donated, *tree.unflatten(leaves))
 
-        def tuned(*arguments: Any) -> T:
-            return _as_one_kernel(partial(rejoined, *arguments))
+        def tuned(donated: Any, arrays: list[Any], others: tuple[Any, ...], tree: Any) -> T:
+            return _as_one_kernel(partial(rejoined, others=others, tree=tree), donated, arrays)
 
         jit = partial(jax.jit, donate_argnums=0, static_argnums=(2, 3))
         self._function, self._donated = function, int(donate_first)
@@ -103,20 +103,20 @@ def separately(function: Callable[..., T], *arguments: Any) -> T:
     return set_xla_metadata(jax.jit(partial(function, *arguments))(), inlineable="false")
 
 
-def _as_one_kernel(function: Callable[[], T]) -> T:
+def _as_one_kernel(function: Callable[..., T], *arguments: Any) -> T:
     """Have XLA emit `function` as one piece of machine code for one core, if it can.
 
     Its CPU runtime otherwise schedules each fusion by itself, across threads, which costs
     several times more than the arithmetic of a training step.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    evaluate = partial(jax.core.eval_jaxpr, traced.jaxpr, traced.consts)
-    rebuild = partial(jax.tree.unflatten, jax.tree.structure(shapes))
-    if not _is_inline(traced.jaxpr):
-        return rebuild(evaluate())
-    # XLA aborts on a kernel with a parameter that nothing reads, so an inner call takes them all.
-    results = jax.jit(partial(separately, evaluate))()
-    return rebuild(set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false"))
+    # XLA aborts on a kernel with a parameter that nothing reads. So the kernel hands all of them
+    # to an inner call, and none may be a constant or empty, since XLA would fold that away.
+    inner = jax.jit(function)
+    has_empty = any(not leaf.size for leaf in jax.tree.leaves(arguments))
+    if has_empty or not _is_inline(inner.trace(*arguments).jaxpr.jaxpr):
+        return inner(*arguments)
+    kernel = jax.jit(lambda *passed: set_xla_metadata(inner(*passed), inlineable="false"))
+    return set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
 
 
 def _is_inline(jaxpr: core.Jaxpr) -> bool:

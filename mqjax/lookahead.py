@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from mqjax import checks
-from mqjax.arrays import largest, sum_over_rows
+from mqjax.arrays import largest, sum_over_rows, where
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Environment, State, simulate
@@ -108,6 +108,9 @@ class Forest(NamedTuple):
     states: State
     actions: Int[Array, " roots"]
     discount: Float[Array, " #roots"]
+    # A state past the end of an episode may be NaN, which would reach a gradient through the
+    # mask. A tidy forest puts the last live state there instead.
+    tidy: bool = False
 
     def root(self) -> Level:
         gain = jnp.zeros((1, len(self.actions)), self.discount.dtype)
@@ -132,7 +135,11 @@ class Forest(NamedTuple):
                 return _best_mean(children, self.env.num_actions, fan)
             size = max(n for n in range(1, max(fitting, 1) + 1) if nodes % n == 0)
             groups = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), level)
-            return lax.map(partial(value, levels=levels), groups).reshape(nodes, -1)
+            # A gradient regrows each group, so that it too needs no room for the whole tree.
+            subtrees = partial(value, levels=levels)
+            return lax.map(jax.checkpoint(subtrees) if self.tidy else subtrees, groups).reshape(
+                nodes, -1
+            )
 
         return value(self.root(), self.lookahead.depth - 1)[0]
 
@@ -160,7 +167,10 @@ class Forest(NamedTuple):
             after, reward, terminated = for_children(self.streams.fork(numbers), states, actions)
             gain, scale = paths
             gain += jnp.where(scale > 0, scale * reward.astype(gain.dtype), 0)
-            return after, Paths(gain, jnp.where(terminated, 0, scale * self.discount))
+            scale = jnp.where(terminated, 0, scale * self.discount)
+            if self.tidy:
+                after = where(scale > 0, after, jax.tree.map(lambda x: x[None], states))
+            return after, Paths(gain, scale)
 
         return jax.tree.map(
             lambda x: x.reshape(-1, *x.shape[2:]), Level(*separately(step), numbers)

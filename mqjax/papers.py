@@ -1,11 +1,26 @@
-"""The experiments of multi Q-learning's paper (arXiv:2309.16819), as sweeps.
+"""The experiments of the two papers (arXiv:2309.16819 and arXiv:2202.05404), as sweeps.
 
-Steps, step sizes and discounts are the problems' defaults, which are the paper's.
+What is left out is the problem's default, which is the first paper's setting.
 """
 
 from typing import Any
 
 DEPTHS = [1, 2, 4]
+
+# The slides give η and α. The rest are ours: a fast step of 0.25, and a slow one of 0.05.
+RULES: list[dict[str, Any]] = [
+    {"rule": "q-learning", "eta": 2, "learning_rate": 0.25},
+    {"rule": "regularized-target", "eta": 2, "learning_rate": 0.25, "second_rate": 0.05},
+    {"rule": "target-network", "learning_rate": 0.25},
+    {"rule": "coupled", "learning_rate": 0.25, "second_rate": 0.05},
+    {"rule": "greedy-gq", "learning_rate": 0.05, "second_rate": 0.25},
+]
+
+# Neither cure, depth, η and both, on problems where weight decay does not pull towards q*.
+CURES: dict[str, list[dict[str, Any]]] = {
+    "no-solution": [{}, {"depth": 4}, {"eta": 0.5}, {"depth": 4, "eta": 0.2}],
+    "bias": [{}, {"depth": 4}, {"eta": 0.03}, {"depth": 4, "eta": 0.03}],
+}
 
 SWEEPS: dict[str, dict[str, Any]] = {
     "two-state": {"problem": "two-state", "depth": DEPTHS},
@@ -27,6 +42,19 @@ SWEEPS: dict[str, dict[str, Any]] = {
     },
     "cartpole": {"problem": "cartpole", "bins": [2, 4], "depth": DEPTHS, "seeds": 32},
     "acrobot": {"problem": "acrobot", "depth": DEPTHS},
+    "regularized": {
+        "dtype": "float64",
+        "variants": [
+            {"problem": ["two-state", "star"], "steps": 3000, "log_points": 3000} | rule
+            for rule in RULES
+        ]
+        + [
+            {"problem": problem, "steps": 100_000, "log_points": 10_000, "schedule": "decaying"}
+            | cure
+            for problem, cures in CURES.items()
+            for cure in cures
+        ],
+    },
 }
 
 # Final returns at DEPTHS, by problem and bins, read off the paper's Figures 6 and 7.

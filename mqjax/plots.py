@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from mqjax import bootstrap, reports
+from mqjax import bootstrap, predictions, reports
 from mqjax.spelling import choice
 
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
@@ -31,6 +31,7 @@ LABELS = {
 }
 _SYMBOLS = {"depth": "$n$", "breadth": "$m$", "eta": r"$\eta$", "learning_rate": r"$\alpha$"}
 _LOGARITHMIC = ("q_error", "weight_norm")
+_LIMIT_LOOK: dict[str, Any] = {"linestyle": (0, (1, 2)), "linewidth": 1.2}
 _LOG_RANGE = 1e-12, 1e12
 
 
@@ -41,11 +42,14 @@ def learning_curves(
     *,
     x: str = "step",
     band: str = "interval",
+    limits: bool = True,
 ) -> Axes:
     """A line per config, the mean over seeds, against `step`, `simulator_calls` or `seconds`.
 
     `band` is the mean's 95% bootstrap `interval`, or one standard `deviation`. For errors and
     norms, which span decades, these are statistics of the logarithm.
+
+    With `limits`, a dotted line marks where decaying steps would end, if that is known exactly.
     """
     x = choice("x", x, ("step", "simulator_calls", "seconds"))
     band, metric = (
@@ -53,6 +57,7 @@ def learning_curves(
         reports.choose_metric(results, metric),
     )
     ax, logarithmic, varied = styled(ax), metric in _LOGARITHMIC, reports.varied_settings(results)
+    predicted = False
     for index, (_, config) in enumerate(results.groupby("config_id", sort=False)):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
         values = reports.curves(config, metric).clip(1e-38 if logarithmic else -1e38, 1e38)
@@ -67,6 +72,12 @@ def learning_curves(
         along, look = config.groupby("step")[x].mean(), _look(index)
         ax.plot(along, line, linewidth=1.5, label=_config_label(config, varied), **look)
         ax.fill_between(along, low, high, color=look["color"], alpha=0.15, linewidth=0)
+        limit = predictions.limit(config, metric) if limits else None
+        if limit is not None and (limit or not logarithmic):
+            ax.axhline(limit, color=look["color"], **_LIMIT_LOOK)
+            predicted = True
+    if predicted:
+        ax.plot([], [], color="0.3", label="predicted limit", **_LIMIT_LOOK)
     _scale_y(ax, metric)
     ax.set(xlabel=LABELS.get(x, x), ylabel=LABELS[metric])
     lengths = results.groupby("config_id")[x].max()

@@ -26,10 +26,11 @@ Count = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 
 CHOICES = {
-    "rule": ("q-learning",),
+    "rule": ("q-learning", "target-network", "regularized-target", "coupled", "greedy-gq"),
     "schedule": ("constant", "decaying"),
     "optimizer": ("sgd", "adam", "rmsprop", "adagrad"),
     "features": ("tabular", "table", "gaussian"),
+    "feature_scale": ("raw", "unit"),
     "source": ("distribution", "buffer", "replay"),
     "dtype": ("float32", "float64"),
 }
@@ -48,6 +49,19 @@ class Settings(BaseModel):
     rule: str = Field("q-learning", description="how the weights move")
     eta: Real = Field(0.0, description="η, the weight decay of Regularized Q-learning")
     learning_rate: Real | None = Field(None, description="α, the step size")
+    second_rate: Real | None = Field(
+        None, description="β, the step size of a rule's second weights"
+    )
+    target_period: Count | None = Field(
+        None, description="the steps between copies of a target network"
+    )
+    clip: Real | None = Field(None, description="the bound on a target network's q")
+    inner_radius: Real | None = Field(
+        None, description="the ball for the w that a regularized target follows"
+    )
+    outer_radius: Real | None = Field(
+        None, description="the ball for a regularized target's weights"
+    )
     schedule: str = Field("constant", description="α, or α / (1 + t / decay_steps)")
     decay_steps: Real | None = Field(None, description="the steps in which a decaying α halves")
     optimizer: str = Field("sgd", description="the plain step, or an optax optimiser")
@@ -55,6 +69,9 @@ class Settings(BaseModel):
     steps: Count | None = Field(None, description="the number of updates")
     batch_size: Count = Field(1, description="the pairs averaged in one update")
     features: str | None = Field(None, description="the feature map")
+    feature_scale: str | None = Field(
+        None, description="a table of features as given, or with max |φ| = 1"
+    )
     bins: Count | None = Field(None, description="the Gaussian grid's cells per dimension")
     width: Real | None = Field(None, description="a Gaussian's standard deviation, in cells")
     initial_weights: Real | None = Field(None, description="the value at which all weights start")
@@ -85,6 +102,7 @@ NAMES = (*Settings.model_fields, *Seeds.model_fields)
 # Settings that are traced: runs that differ only in these share one compilation and one `vmap`.
 DIALS = frozenset(
     {"eta", "learning_rate", "decay_steps", "discount"}
+    | {"second_rate", "target_period", "clip"}
     | {"epsilon_start", "epsilon_end", "epsilon_fraction"}
 )
 

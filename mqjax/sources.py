@@ -38,15 +38,13 @@ class Source(eqx.Module):
 class Distribution(Source):
     """Independent pairs of a finite problem, from probabilities μ of shape [S, A]."""
 
+    probabilities: Float[Array, "S A"]
     _pairs: Categorical
-    shape: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, probabilities: Any) -> None:
         table = checks.finite_array("distribution", probabilities)
-        self.shape = table.shape
-        self._pairs = Categorical(
-            checks.probabilities("distribution", table, table.ndim).reshape(1, -1)
-        )
+        self.probabilities = checks.probabilities("distribution", table, table.ndim)
+        self._pairs = Categorical(self.probabilities.reshape(1, -1))
 
     def check_fits(self, env: Environment) -> None:
         if not hasattr(env, "num_states"):
@@ -54,10 +52,10 @@ class Distribution(Source):
                 f"source=Distribution needs a finite problem, and {type(env).__name__} is not one. "
                 "Use a Buffer or Replay."
             )
-        checks.shape("distribution", self, SA=(env.num_states, env.num_actions))
+        checks.shape("distribution", self.probabilities, SA=(env.num_states, env.num_actions))
 
     def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
-        pairs, actions = self._pairs.draw(bits), jnp.int32(self.shape[1])
+        pairs, actions = self._pairs.draw(bits), jnp.int32(self.probabilities.shape[1])
         return lax.div(pairs, actions), lax.rem(pairs, actions)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,8 +121,7 @@ def _checked(request: Request, batch_axes: int) -> Request:
         raise ValueError(f"q is a {type(q).__name__}. Use a function of one observation.")
     if jax.tree_util.all_leaves([q]) and not backend.is_tracing():
         check_states("state", env, states, actions.shape)
-        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[batch_axes:], x.dtype), states)
-        q = Captured(q, eqx.filter_eval_shape(lambda env, state: env.observe(state), env, one))
+        q = Captured(q, _observation.shapes(env, states, batch_axes))
     return Request(key, env, q, states, actions, lookahead, discount)
 
 
@@ -162,6 +160,14 @@ def _action_values(env: Environment, q: QFunction, states: State, batch: tuple[i
         unpacked = over(batch, lambda state: q.features.unpack(env.observe(state)), states)
         return backend.separately(q.batched, unpacked)
     return jnp.stack(over(batch, lambda state: list(jnp.asarray(q(env.observe(state)))), states))
+
+
+@backend.Compiled
+def _observation(env: Environment, states: State, batch_axes: int) -> Observation:
+    """Of one of `states`, for its shapes."""
+    return env.observe(
+        jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[batch_axes:]), states)
+    )
 
 
 _share = backend.Compiled(_chunks)

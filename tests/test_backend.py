@@ -40,3 +40,10 @@ def test_operations_that_need_the_runtime_still_run():
 def test_a_kernel_may_have_a_parameter_that_the_compiler_finds_unused():
     call = backend.Compiled(lambda x, y: x + (y & 0))
     assert call(np.int32(1), np.int32(2)) == 1
+
+
+@pytest.mark.parametrize("size", [0, 1, 5000])
+def test_a_kernel_may_hold_constants_and_empty_arrays(size):
+    table = np.arange(size + 3, dtype=np.int32)
+    call = backend.Compiled(lambda index, other: (jnp.asarray(table)[index], other + 1, other))
+    assert call(np.int32(2), np.ones(size))[0] == 2

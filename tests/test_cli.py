@@ -180,6 +180,36 @@ def test_a_files_name_stays_text(tmp_path, capsys, monkeypatch):
     assert list(pd.read_csv("out.csv")["problem"]) == [f"./{name}"]
 
 
+def test_analyze_prints_json_or_a_table_that_ends_in_advice(capsys):
+    status, printed, _ = run(
+        capsys, "analyze", "no-solution", "--depth", "1,2", "--eta", "0.5", "--json"
+    )
+    found = json.loads(printed)
+    assert status == 0 and found.keys() >= REFERENCE["analysis"]["no-solution"].keys()
+    assert [point["q"] is None for point in found["fixed_points"]] == [True, False]
+    assert [(point["depth"], point["eta"]) for point in found["combined"]] == [(2, 0.5)]
+    np.testing.assert_allclose(found["rpbe"][0]["q"], [[5, 10]])
+
+    lines = run(capsys, "analyze", "three-cycle", "--breadth", "2")[1].splitlines()
+    assert "unstable (locally)" in next(line for line in lines if line.split()[:2] == ["0", "2"])
+    assert "not proved" in lines[-3] and "depth 1 is stable, but not 2 or 5" in lines[-1]
+    assert "error 0" in run(capsys, "analyze", "two-state", "--discount", "0.5")[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["cartpole"], "Use a finite problem"),
+        (["star", "--discount", "1"], "discount=1.0"),
+        (["star", "--depth", "0"], "depth=0"),
+        (["star", "--eta=-1"], "eta=-1.0"),
+    ],
+)
+def test_analyze_refuses_in_one_line(arguments, message, capsys):
+    status, printed, errors = run(capsys, "analyze", *arguments)
+    assert status == 2 and not printed and message in errors and errors.count("\n") == 1
+
+
 def test_bench_writes_a_table_and_a_plot(tmp_path, capsys):
     status, printed, notes = run(
         capsys, "bench", "--depth", "1,3", "--breadth", "1,2", "--out", tmp_path

@@ -33,8 +33,14 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 
 def test_commands_in_the_docs_parse():
     text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
-    commands = [shlex.split(line, comments=True)[1:] for line in re.findall("^mqjax .*", text, re.M)]
-    assert {parser().parse_args(command).command for command in commands} >= {"sweep", "report", "bench"}
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in re.findall("^mqjax .*", text, re.M)
+    ]
+    assert {parser().parse_args(command).command for command in commands} >= {
+        "sweep",
+        "report",
+        "bench",
+    }
 
 
 def test_every_setting_is_documented():

@@ -65,3 +65,25 @@ def test_control_is_solved_at_every_depth_and_sooner_when_deeper(name, seeds, fl
     np.testing.assert_allclose(
         [bar[0].get_ydata()[0] for bar in means.containers], summary["run_mean"]
     )
+
+
+def test_regularized_q_learning_is_the_fastest_rule_and_the_cures_reach_their_limits():
+    results = mq.sweep(papers.SWEEPS["regularized"])
+    for problem in "two-state", "star":
+        errors = results[(results["problem"] == problem) & (results["step"] == 50)]
+        worst = errors.groupby("rule")["q_error"].max()
+        assert worst["q-learning"] < 1e-6 and worst.drop("q-learning").min() > 0.1
+    for ax in paper_figures.draw("regularized", results).axes[4:]:
+        ends = {
+            line.get_color(): line.get_ydata()[-1]
+            for line in ax.lines
+            if line.get_linestyle() == "-"
+        }
+        limits = [
+            line for line in ax.lines if line.get_linestyle() != "-" and len(line.get_ydata())
+        ]
+        assert len(limits) == 3
+        for limit in limits:
+            assert ends[limit.get_color()] == pytest.approx(
+                limit.get_ydata()[0], rel=0.02, abs=0.05
+            )

@@ -121,8 +121,15 @@ def test_every_changed_setting_gets_new_results():
         {"problem": "star", "depth": 2} | one
         for one in ({}, {"breadth": 2}, {"features": "tabular"})
     ]
-    variants = [{}, *({name: value} for name, value in changes.items()), *finite]
-    assert changes.keys() | {"breadth", "features", "rule"} == Settings.model_fields.keys()
+    rules = [
+        {"rule": "coupled"},
+        {"rule": "coupled", "second_rate": 0.5},
+        *({"rule": "target-network", name: 7} for name in ("target_period", "clip")),
+        *({"rule": "regularized-target", name: 7} for name in ("inner_radius", "outer_radius")),
+        {"problem": "star", "feature_scale": "unit"},
+    ]
+    variants = [{}, *rules, *({name: value} for name, value in changes.items()), *finite]
+    assert {name for variant in variants for name in variant} == Settings.model_fields.keys()
     assert len(expand(base | {"variants": variants}).configs) == len(variants)
 
 

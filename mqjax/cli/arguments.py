@@ -68,7 +68,7 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("out", metavar="DIR")
     _add_report_flags(report)
 
-    reproduce = command("reproduce", "run the experiments of the multi Q-learning paper")
+    reproduce = command("reproduce", "run the experiments of the two papers")
     reproduce.add_argument(
         "names", nargs="*", metavar="NAME", help=f"{', '.join(papers.SWEEPS)}; all by default"
     )
@@ -76,6 +76,15 @@ def parser() -> argparse.ArgumentParser:
         "--out", required=True, metavar="DIR", help="for DIR/NAME and DIR/NAME.png"
     )
     reproduce.add_argument("--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole)")
+
+    analyze = command("analyze", "say whether a finite problem converges, and to what")
+    analyze.add_argument("problem", metavar="PROBLEM", help="a built-in name, or an MDP file")
+    analyze.add_argument("--depth", type=_axis, help="(1 to 8)")
+    analyze.add_argument("--eta", type=_axis, help="(0.01,0.1,0.5,2,6)")
+    analyze.add_argument("--breadth", type=_axis, help="also find the biased limits at these")
+    analyze.add_argument("--discount", help="instead of the problem's")
+    analyze.add_argument("--features", help="tabular, instead of the problem's")
+    analyze.add_argument("--json", action="store_true", help="print everything, as JSON")
 
     bench = command("bench", "measure the target's cost against depth and breadth")
     for name, default in {

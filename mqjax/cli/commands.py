@@ -1,5 +1,6 @@
 """One function for each command. Tables go to standard output, progress to standard error."""
 
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -8,12 +9,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mqjax import bench as benchmark
-from mqjax import papers, reports, units
+from mqjax import exact, papers, reports, units
 from mqjax.cli import printing
 from mqjax.figures import bench as bench_figure
 from mqjax.figures import papers as paper_figures
 from mqjax.figures import report as report_figures
-from mqjax.settings import NAMES, read_settings
+from mqjax.settings import NAMES, Settings, parse, read_settings
 from mqjax.spelling import choice
 from mqjax.sweeps import planning, run, slurm
 from mqjax.sweeps.grid import expand
@@ -65,6 +66,22 @@ def reproduce(options: Namespace) -> None:
         printing.summary(reports.summarize(results, "q_bias" if name == "bias" else None))
         print(f"Results: {store.folder}")
         _save(paper_figures.draw(name, results), store.folder.parent, name)
+
+
+def analyze(options: Namespace) -> None:
+    axes = {
+        f"{name}s": [
+            getattr(parse(Settings, {"problem": options.problem, name: v}), name) for v in values
+        ]
+        for name in ("depth", "eta", "breadth")
+        if (values := getattr(options, name))
+    }
+    problem = {name: getattr(options, name) for name in ("problem", "discount", "features")}
+    analysis = exact.analyze(problem, **axes)
+    if options.json:
+        print(json.dumps(analysis))
+    else:
+        printing.analysis(options.problem, analysis)
 
 
 def bench(options: Namespace) -> None:

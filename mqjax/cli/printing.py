@@ -43,6 +43,63 @@ def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
         _print(f"{base['problem']}: difference from {named}, paired by seed", rows)
 
 
+def analysis(problem: str, found: Mapping[str, Any]) -> None:
+    thresholds = (
+        f"{name} = {_number(value, '∞')}" for name, value in found["eta_thresholds"].items()
+    )
+    print(
+        f"{problem}: {units.counted(len(found['optimal_q']), 'state')}, "
+        f"{units.counted(len(found['optimal_q'][0]), 'action')}, "
+        f"{units.counted(found['features'], 'feature')} of rank {found['rank']}, "
+        f"discount {found['discount']:g}\n",
+        f"  one fixed point from depth {found['contraction_depth']} (L = {found['projection_norm']:.4g})",
+        f"  convergence from depth {found['certified_depth']} (κ = {found['kappa']:.4g}); "
+        f"the paper's bound is {found['paper_depth']} (λ = {found['lambda']:.4g})",
+        f"  convergence for any eta above 0 and either of {' and '.join(thresholds)}\n",
+        sep="\n",
+    )
+    points = {
+        (p["eta"], p["depth"]): p
+        for kind in ("rpbe", "combined", "fixed_points")
+        for p in found[kind]
+    }
+    rows = [
+        _settings(point, ["eta", "depth"])
+        | {"fixed point": point["status"]}
+        | {name: _number(point[name]) for name in ("error", "bound", "rate")}
+        | {"learning": _verdict(point)}
+        for _, point in sorted(points.items())
+    ]
+    _print(
+        "With an exact target: error from q*, its bound, and the growth rate of a small error", rows
+    )
+    if limits := found["sampled_limits"]:
+        rows = [
+            _settings(limit, ["depth", "breadth"])
+            | {"error": _number(limit.get("error")), "method": limit.get("method", "none found")}
+            | {
+                "standard error": _number(
+                    max(map(max, limit["standard_error"])) if limit["q"] else None
+                )
+            }
+            for limit in limits
+        ]
+        _print("With the sampled target, at eta 0: where the expected update is zero", rows)
+    print(*found["advice"], sep="\n")
+
+
+def _verdict(point: Mapping[str, Any]) -> str:
+    if point["proof"]:
+        return "converges (proved)"
+    if point["q"] is None:
+        return "cannot settle" if point["status"] == "none exists" else "unknown"
+    return {True: "stable (locally)", False: "unstable (locally)", None: "unknown"}[point["stable"]]
+
+
+def _number(value: float | None, missing: str = "–") -> str:
+    return missing if value is None else f"{value:.4g}"
+
+
 def costs(table: pd.DataFrame) -> None:
     rows = [
         _settings(row, ["problem", "depth", "breadth"])

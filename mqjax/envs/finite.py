@@ -101,13 +101,18 @@ class FiniteMDP(eqx.Module):
     def observe(self, state: Int[Array, ""]) -> Int[Array, ""]:
         return state
 
+    def expected_rewards(self) -> Float[np.ndarray, "S A"]:
+        rewards = np.asarray(self.rewards, np.float64)
+        return rewards if rewards.ndim == 2 else np.einsum("sat,sat->sa", self.transitions, rewards)
+
+    def onward(self) -> Float[np.ndarray, "S A S"]:
+        """The transitions that do not end the episode."""
+        return np.asarray(self.transitions, np.float64) * ~np.asarray(self.terminal)
+
     def optimal_q(self, discount: float) -> Float[np.ndarray, "S A"]:
         """q* by policy iteration, in float64. It is 0 in terminal states."""
         checks.scalar("discount", discount, "[0, 1)", "Use a discount such as 0.99.")
-        transitions = np.asarray(self.transitions, np.float64)
-        rewards = np.asarray(self.rewards, np.float64)
-        rewards = (transitions * rewards).sum(-1) if rewards.ndim == 3 else rewards
-        onward = float(discount) * transitions * ~np.asarray(self.terminal)
+        rewards, onward = self.expected_rewards(), float(discount) * self.onward()
         states, policy = np.arange(self.num_states), rewards.argmax(1)
         while True:
             system = np.eye(self.num_states) - onward[states, policy]

@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mqjax import papers, plots, reports
+from mqjax.figures import regularized
 
 _TITLES = {
     "two-state": r"Two states, $w \to 2w$",
@@ -18,6 +19,8 @@ def draw(name: str, results: pd.DataFrame) -> Figure:
     figure = Figure(layout="constrained")
     if name == "bias":
         _bias(figure, results)
+    elif name == "regularized":
+        regularized.draw(figure, results)
     elif "episode_return" in results:
         _control(figure, name, results)
     else:
@@ -46,8 +49,12 @@ def _bias(figure: Figure, results: pd.DataFrame) -> None:
     figure.set_size_inches(11, 3.5)
     by_depth, by_breadth, limits = figure.subplots(1, 3, sharey=True)
     constant = results[results["schedule"] == "constant"]
-    plots.learning_curves(constant[constant["breadth"] == 1], "q_bias", by_depth, band="deviation")
-    plots.learning_curves(constant[constant["depth"] == 4], "q_bias", by_breadth, band="deviation")
+    plots.learning_curves(
+        constant[constant["breadth"] == 1], "q_bias", by_depth, band="deviation", limits=False
+    )
+    plots.learning_curves(
+        constant[constant["depth"] == 4], "q_bias", by_breadth, band="deviation", limits=False
+    )
     by_depth.set_title(f"Bias rises with depth ($m$ = 1), {_seeds(results)}", loc="left")
     by_breadth.set_title("and falls with breadth ($n$ = 4)", loc="left")
     by_breadth.set(ylabel="", ylim=(-1, 2.6))

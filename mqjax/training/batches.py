@@ -15,17 +15,17 @@ from mqjax.draws import Stream
 from mqjax.envs.base import State
 from mqjax.features.base import Code, Weights
 from mqjax.lookahead import Forest, Paths
-from mqjax.rules import PerPair
+from mqjax.rules.base import PerPair
 from mqjax.training.experiment import Experiment
 
 
 class Batch(NamedTuple):
-    """What a rule sees of one step; see `rules.Batch`."""
+    """What a rule sees of one step; see `rules.base.Batch`."""
 
     experiment: Experiment
     root: Code
     action: Int[Array, "batch lanes"]
-    target: Callable[[Weights], PerPair]
+    target: Callable[..., PerPair]
     gains: Float[Array, "paths batch lanes"]  # discounted rewards on some paths from the roots
 
     def value(self, weights: Weights) -> PerPair:
@@ -65,7 +65,11 @@ def prepare(
         discount = jnp.broadcast_to(experiment.discount, actions.shape)
         parts = tree_streams.fork(steps), states, actions, discount
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[actions.ndim :]), parts)
-        return Forest(lookahead, env, *flat)
+        return Forest(lookahead, env, *flat)._replace(tidy=experiment.rule.differentiates_target)
+
+    def leaf_values(weights: Weights, clip: Array | None, leaves: Code) -> Array:
+        q = separately(features.values, weights, leaves)
+        return q if clip is None else jnp.clip(q, -clip, clip)
 
     def grow(states: State, actions: Array, steps: Array) -> tuple[Code, Array, Code, Paths]:
         leaves, paths = _unflatten(plant(states, actions, steps).expand()[:2], actions.shape)
@@ -73,8 +77,8 @@ def prepare(
         return root, actions, encode(experiment, leaves, paths.gain.shape), paths
 
     def grown(root: Code, actions: Array, leaves: Code, paths: Paths) -> Batch:
-        def target(weights: Weights) -> PerPair:
-            q = separately(features.values, weights, leaves)
+        def target(weights: Weights, clip: Array | None = None) -> PerPair:
+            q = leaf_values(weights, clip, leaves)
             return paths.backup(q, lookahead.fan(env), lookahead.depth - 1)[0]
 
         return Batch(experiment, root, actions, target, paths.gain)
@@ -82,12 +86,13 @@ def prepare(
     def depth_first(states: State, actions: Array, steps: Array) -> Batch:
         forest, pairs = plant(states, actions, steps), actions.shape
 
-        def q(weights: Weights, leaves: State, batch: tuple[int, ...]) -> Array:
+        def q(weights: Weights, clip: Array | None, leaves: State, batch: tuple[int, ...]) -> Array:
             code = encode(experiment, _unflatten(leaves, pairs), (batch[0], *pairs))
-            return separately(features.values, weights, code).reshape(-1, *batch)
+            return leaf_values(weights, clip, code).reshape(-1, *batch)
 
-        def target(weights: Weights) -> PerPair:
-            return forest.targets(partial(q, weights), max(room // actions.size, 1)).reshape(pairs)
+        def target(weights: Weights, clip: Array | None = None) -> PerPair:
+            most_leaves = max(room // actions.size, 1)
+            return forest.targets(partial(q, weights, clip), most_leaves).reshape(pairs)
 
         gains = _unflatten(forest.root().paths.gain, pairs)
         return Batch(experiment, encode(experiment, states, pairs), actions, target, gains)

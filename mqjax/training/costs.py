@@ -34,7 +34,7 @@ def estimate(experiment: Experiment) -> Costs:
     # With the action, and whatever the dtypes, a pair is at most this large.
     pair = number * (1 + sum(leaf.size for leaf in jax.tree.leaves(first_state(env)[0])))
     ring = source.capacity + experiment.block if isinstance(source, Replay) else 0
-    kept = number * (3 * weights + _LOG_COLUMNS * experiment.log_points) + pair * ring
+    kept = number * (4 * weights + _LOG_COLUMNS * experiment.log_points) + pair * ring
     block = 4 * pair * experiment.block * (1 + experiment.batch_size)
     products = experiment.q.features.products(env.num_actions)
     evaluations = experiment.leaves_per_step + 3 * experiment.batch_size + experiment.plays

@@ -11,7 +11,7 @@ from mqjax import checks
 from mqjax.envs.base import Environment, check_interface
 from mqjax.lookahead import Lookahead
 from mqjax.q_functions import LinearQ
-from mqjax.rules import QLearning
+from mqjax.rules import Rule
 from mqjax.sources import Replay, Source
 from mqjax.spelling import choice
 
@@ -41,7 +41,7 @@ class Experiment(eqx.Module):
     env: Environment
     q: LinearQ
     source: Source
-    rule: QLearning
+    rule: Rule
     lookahead: Lookahead
     discount: Float[Array, ""]
     steps: int = eqx.field(static=True)
@@ -56,7 +56,7 @@ class Experiment(eqx.Module):
         env: Environment,
         q: LinearQ,
         source: Source,
-        rule: QLearning,
+        rule: Rule,
         discount: ArrayLike,
         steps: int,
         lookahead: Lookahead | None = None,
@@ -69,7 +69,7 @@ class Experiment(eqx.Module):
         self.env = env
         self.q = checks.instance("q", q, LinearQ, "mq.LinearQ(features, weights)")
         self.source = checks.instance("source", source, Source, "one from mq.sources")
-        self.rule = checks.instance("rule", rule, QLearning, "mq.QLearning(learning_rate)")
+        self.rule = checks.instance("rule", rule, Rule, "one from mq.rules")
         lookahead = Lookahead() if lookahead is None else lookahead
         self.lookahead = checks.instance("lookahead", lookahead, Lookahead, "mq.Lookahead(depth)")
         self.discount = check_discount(discount)

@@ -1,0 +1,191 @@
+"""A finite problem as matrices: the Bellman operator H, and the projections.
+
+X has a row φ(s, a) per pair, D = diag(μ), C = X'DX, and P goes from pairs to the states that are
+not terminal. Sparse tables stay sparse, and a diagonal C is never factorised.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mqjax import checks
+from mqjax.assembly import experiment
+from mqjax.envs import FiniteMDP
+from mqjax.features import Table, Tabular
+from mqjax.lookahead import Lookahead
+from mqjax.sources import Distribution
+from mqjax.training.experiment import Experiment
+
+Matrix = Any  # a NumPy array or a SciPy sparse array
+
+SMALL = 200  # states up to which searches are thorough, and extras are worked out unasked
+
+_SPARSE_FROM, _SPARSE_DENSITY = 10_000, 0.05
+_ROWS_AT_ONCE = 128
+
+
+class Model:
+    """What the analysis needs of an experiment. Tables of q are [S, A], and weights are [K].
+
+    Norms are max norms over the pairs of non-terminal states. Tabular weights are in the order of
+    those tables.
+    """
+
+    def __init__(self, whole: Experiment) -> None:
+        env, source, q = whole.env, whole.source, whole.q
+        if not (
+            isinstance(env, FiniteMDP)
+            and isinstance(source, Distribution)
+            and isinstance(q.features, Table | Tabular)
+        ):
+            raise ValueError(
+                f"{type(env).__name__} with source={type(source).__name__} has no exact analysis. "
+                "Use a finite problem with source='distribution'."
+            )
+        self.env, self.discount = env, float(whole.discount)
+        self.shape = env.num_states, env.num_actions
+        self.live = np.repeat(~np.asarray(env.terminal), env.num_actions)
+        self.mu = np.asarray(source.probabilities, float).ravel()
+        self.rewards = env.expected_rewards().ravel()
+        self.P = _compact(env.onward().reshape(-1, env.num_states))
+        self.initial_weights = np.asarray(q.weights, float).T.ravel()
+        if isinstance(q.features, Table):
+            self.X = _compact(np.asarray(q.features.table, float).reshape(len(self.mu), -1))
+        else:
+            self.X = _compact(sparse.eye_array(len(self.mu), format="csr"))
+        self.XD = _compact(self.X.T * self.mu)
+        self.C = self.XD @ self.X
+        self.XDP = self.XD @ self.P
+        # The states whose value can reach a target: those that are not terminal and are led to.
+        self.reached = self.P.sum(0) > 0
+        self.inverse, self.projection_norm = cache(self._inverse), cache(self._projection_norm)
+
+    @cached_property
+    def optimal_q(self) -> np.ndarray:
+        return self.env.optimal_q(self.discount)
+
+    def q(self, weights: np.ndarray) -> np.ndarray:
+        """Xw, and 0 in terminal states."""
+        return (self.X @ weights * self.live).reshape(self.shape)
+
+    def error(self, q: np.ndarray) -> float:
+        """‖q − q*‖, and 0 if that is only rounding."""
+        error = float(abs(q - self.optimal_q).ravel()[self.live].max())
+        return error if error > 1e-11 * self.scale else 0.0
+
+    @cached_property
+    def scale(self) -> float:
+        """The size of the numbers that go into a fixed point, against which rounding is judged."""
+        return float(
+            max(abs(self.optimal_q).max(), (abs(self.X) @ abs(self.untrained_weights)).max())
+        )
+
+    def bellman(self, q: Any, depth: int = 1) -> np.ndarray:
+        """Hⁿq."""
+        q = checks.finite_array("q", q)
+        checks.shape("q", q, SA=self.shape)
+        return self.iterates(q, Lookahead(depth).depth)[-1]
+
+    def iterates(self, q: np.ndarray, depth: int) -> list[np.ndarray]:
+        """q, Hq, …, Hⁿq."""
+        tables = [q]
+        for _ in range(depth):
+            onward = self.P @ tables[-1].max(1)
+            tables.append((self.rewards + self.discount * onward).reshape(self.shape))
+        return tables
+
+    def fit(self, q: np.ndarray, eta: float = 0.0) -> np.ndarray:
+        """The weights at which learning from the fixed targets q would end."""
+        return self.fit_moments(self.XD @ q.ravel(), eta)
+
+    def fit_moments(self, moments: np.ndarray, eta: float) -> np.ndarray:
+        """The same, from X'Dq."""
+        return self.inverse(eta) @ moments + (0 if eta else self.untrained_weights)
+
+    def project(self, q: Any, eta: float = 0.0) -> np.ndarray:
+        """Proj_η q = X (C + ηI)⁺ X'D q."""
+        return self.q(self.inverse(check_eta(eta)) @ (self.XD @ np.ravel(q)))
+
+    @cached_property
+    def spectrum(self) -> tuple[np.ndarray, Matrix]:
+        """C's positive eigenvalues, and their eigenvectors as columns: a basis of its range."""
+        diagonal = self.C.diagonal()
+        if (self.C != 0).sum() == np.count_nonzero(diagonal):
+            values, vectors = diagonal, sparse.eye_array(len(diagonal), format="csc")
+            kept = values > 0
+        else:
+            values, vectors = np.linalg.eigh(dense(self.C))
+            kept = values > len(values) * np.finfo(float).eps * values.max()
+        if not kept.any():
+            raise ValueError(
+                "features are 0 wherever the distribution is not. Nothing can be learned."
+            )
+        return values[kept], _compact(vectors[:, kept])
+
+    @cached_property
+    def untrained_weights(self) -> np.ndarray:
+        """The part of the initial weights that no sampled pair moves, unless η decays it."""
+        basis = self.spectrum[1]
+        return self.initial_weights - basis @ (basis.T @ self.initial_weights)
+
+    @cached_property
+    def depends_on_initial_weights(self) -> bool:
+        """At η = 0: whether some φ lies outside the range of C."""
+        lengths, within = (_squared_rows(x)[self.live] for x in (self.X, self.X @ self.spectrum[1]))
+        return bool((lengths - within > 1e-10 * lengths).any())
+
+    @cached_property
+    def kappa(self) -> float:
+        """κ = max sqrt(φ'C⁺φ)."""
+        values, basis = self.spectrum
+        return float(np.sqrt(_squared_rows(self.X @ basis * values**-0.5)[self.live].max()))
+
+    @cached_property
+    def paper_constant(self) -> float:
+        """λ = ‖C⁺‖₂ max |φ|²."""
+        return float(_squared_rows(self.X)[self.live].max() / self.spectrum[0].min())
+
+    def _inverse(self, eta: float) -> Matrix:
+        """(C + ηI)⁻¹ on the range of C, which is all that X'D reaches."""
+        values, basis = self.spectrum
+        return _compact(basis * (1 / (values + eta)) @ basis.T)
+
+    def projection_row_sums(self, eta: float) -> Iterator[float]:
+        """The largest absolute row sum in each slab of Proj_η, which is too large to form whole."""
+        rows, fitting = self.X[np.flatnonzero(self.live)], self.inverse(check_eta(eta)) @ self.XD
+        for start in range(0, rows.shape[0], _ROWS_AT_ONCE):
+            yield float((abs(rows[start : start + _ROWS_AT_ONCE] @ fitting) @ self.live).max())
+
+    def _projection_norm(self, eta: float = 0.0) -> float:
+        return max(self.projection_row_sums(eta))
+
+
+def model(problem: str | Mapping[str, Any] | Experiment | Model) -> Model:
+    """The model of a problem's name or file, of settings, or of an experiment."""
+    if isinstance(problem, Model):
+        return problem
+    if not isinstance(problem, Experiment):
+        problem = experiment(problem if isinstance(problem, Mapping) else {"problem": problem})
+    return Model(problem)
+
+
+def check_eta(eta: Any) -> float:
+    return float(checks.scalar("eta", eta, "[0, inf)", "Use eta=0 for no regularization."))
+
+
+def dense(matrix: Matrix) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def _compact(matrix: Matrix) -> Matrix:
+    size = np.prod(matrix.shape)
+    if size >= _SPARSE_FROM and (matrix != 0).sum() <= _SPARSE_DENSITY * size:
+        return sparse.csr_array(matrix)
+    return dense(matrix)
+
+
+def _squared_rows(matrix: Matrix) -> np.ndarray:
+    return (matrix * matrix).sum(1)

@@ -1,0 +1,24 @@
+"""How the weights move. A rule gets the target as a function, so each runs at any depth."""
+
+from mqjax.rules.base import Decaying, Proposal, Rule
+from mqjax.rules.q_learning import QLearning
+from mqjax.rules.rivals import Coupled, GreedyGQ, RegularizedTarget, TargetNetwork
+
+__all__ = [
+    "Coupled",
+    "Decaying",
+    "GreedyGQ",
+    "Proposal",
+    "QLearning",
+    "RegularizedTarget",
+    "Rule",
+    "TargetNetwork",
+]
+
+BY_NAME: dict[str, type[Rule]] = {
+    "q-learning": QLearning,
+    "target-network": TargetNetwork,
+    "regularized-target": RegularizedTarget,
+    "coupled": Coupled,
+    "greedy-gq": GreedyGQ,
+}

@@ -1,0 +1,127 @@
+"""The interface between the training loop and a rule."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, PyTree
+
+from mqjax import checks
+from mqjax.features.base import Weights
+
+Step = Int[Array, ""]
+Rate = ArrayLike | Callable[[Step], ArrayLike]
+PerPair = Float[Array, "batch lanes"]
+
+
+class Batch(Protocol):
+    """One step's pairs, as functions of whichever weights a rule wants to ask about."""
+
+    def value(self, weights: Weights) -> PerPair:
+        """q(s, a)."""
+
+    def target(self, weights: Weights, clip: Array | None = None) -> PerPair:
+        """τ_n(s, a), with q at the leaves kept within ±clip."""
+
+    def add(self, weights: Weights, amounts: PerPair) -> Weights:
+        """weights + the mean over the batch of amount · φ(s, a)."""
+
+
+class Decaying(eqx.Module):
+    """The step size α / (1 + t / steps). Unlike an optax schedule, its numbers are traced."""
+
+    initial: Float[Array, ""]
+    steps: Float[Array, ""]
+
+    def __init__(self, initial: ArrayLike, steps: ArrayLike = 300) -> None:
+        self.initial = checked_rate("learning_rate", initial)
+        self.steps = checks.scalar("decay_steps", steps, "(0, inf)", "Use a number such as 300.")
+
+    def __call__(self, step: Step) -> Float[Array, ""]:
+        return self.initial / (1 + step / self.steps)
+
+
+class Proposal(NamedTuple):
+    """What a rule wants of one step: w ← w + α (errors · φ + correction − η w)."""
+
+    errors: PerPair
+    second: Weights | None = None  # the rule's second weights, after the step
+    correction: Weights | None = None
+
+
+class Rule(eqx.Module):
+    """A rule says what it wants in `propose`, from old values only; `update` takes the step.
+
+    Args:
+        learning_rate: α, as a number or a function of the step, such as an optax schedule.
+        eta: η. Every weight shrinks on every step, even where φ is zero.
+        optimizer: a function from α to an optax optimiser, such as `optax.adam` itself. By
+            default the step is the plain one.
+    """
+
+    learning_rate: Rate
+    eta: Any = 0.0
+    optimizer: Callable[[Array], Any] | None = eqx.field(static=True, default=None)
+
+    differentiates_target: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.learning_rate = checked_rate("learning_rate", self.learning_rate)
+        self.eta = checks.scalar("eta", self.eta, "[0, inf)", "Use eta=0 for no regularization.")
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise ValueError(
+                f"optimizer={type(self.optimizer).__name__}(…) is not a function of the learning "
+                "rate. Pass optax.adam, not optax.adam(0.001), and give the rate as learning_rate."
+            )
+
+    def second_weights(self, weights: Weights) -> Weights | None:
+        """Their value at the start, if the rule has any."""
+        return None
+
+    @abc.abstractmethod
+    def propose(self, weights: Weights, second: Any, batch: Batch, step: Step) -> Proposal: ...
+
+    def simplified(self) -> Self:
+        """Drop the decay if it is 0 in every run, so that a sparse update stays sparse."""
+        if self.eta is None or checks.is_traced(self.eta) or np.any(self.eta):
+            return self
+        return eqx.tree_at(lambda rule: rule.eta, self, None)
+
+    def init(self, weights: Weights) -> PyTree:
+        moments = None
+        if (optimizer := self.optimizer) is not None:
+            rates = rates_at(self.learning_rate, jnp.int32(0), weights)
+            moments = jax.vmap(lambda rate, w: optimizer(rate).init(w), -1, -1)(rates, weights)
+        return self.second_weights(weights), moments
+
+    def update(
+        self, weights: Weights, state: PyTree, batch: Batch, step: Step
+    ) -> tuple[Weights, PyTree]:
+        (second, moments), rates = state, rates_at(self.learning_rate, step, weights)
+        errors, second, drift = self.propose(weights, second, batch, step)
+        if self.eta is not None:
+            drift = -self.eta * weights if drift is None else drift - self.eta * weights
+        if (optimizer := self.optimizer) is None:
+            drifted = weights if drift is None else weights + rates * drift
+            return batch.add(drifted, rates * errors), (second, moments)
+
+        gradient = -batch.add(jnp.zeros_like(weights) if drift is None else drift, errors)
+        update = jax.vmap(lambda rate, *rest: optimizer(rate).update(*rest), -1, -1)
+        change, moments = update(rates, gradient, moments, weights)
+        return weights + change, (second, moments)
+
+
+def checked_rate(name: str, rate: Any) -> Any:
+    if callable(rate):
+        return rate
+    return checks.scalar(name, rate, "[0, inf)", "Use a step size such as 0.01.")
+
+
+def rates_at(rate: Rate, step: Step, weights: Weights) -> Float[Array, " lanes"]:
+    value = rate(step) if callable(rate) else rate
+    return jnp.broadcast_to(jnp.asarray(value, weights.dtype), weights.shape[-1:])

@@ -1,0 +1,112 @@
+"""Four other cures for divergence, each with a second weight vector.
+
+docs/rules.md says how far each has been checked against its paper.
+"""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mqjax import checks
+from mqjax.features.base import Weights
+from mqjax.rules.base import Batch, Proposal, Rate, Rule, Step, checked_rate, rates_at
+
+
+class TargetNetwork(Rule):
+    """The target uses a copy u of w, taken every `target_period` steps, with q kept within ±`clip`.
+
+    Chen, Clarke and Maguluri, arXiv:2203.02628.
+    """
+
+    target_period: Any = eqx.field(kw_only=True)
+    clip: Any = eqx.field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        period = checks.count("target_period", self.target_period, "Use 100, say.", most=2**31 - 1)
+        self.target_period = np.array(period, np.int32)
+        self.clip = checks.scalar("clip", self.clip, "(0, inf)", "Use max |r| / (1 − γ).")
+
+    def second_weights(self, weights: Weights) -> Weights:
+        return weights
+
+    def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
+        copy = jnp.where(step % self.target_period == 0, weights, second)
+        return Proposal(batch.target(copy, self.clip) - batch.value(weights), copy)
+
+
+class _TwoSpeeds(Rule):
+    """A rule whose second weights have a step size β of their own."""
+
+    second_rate: Rate = eqx.field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.second_rate = checked_rate("second_rate", self.second_rate)
+
+    def second_weights(self, weights: Weights) -> Weights:
+        return weights
+
+
+class RegularizedTarget(_TwoSpeeds):
+    """The target uses u ← B₁(u + β (B₂(w) − u)), with β ≪ α, while w decays by η.
+
+    B₁ and B₂ shrink a vector onto balls of `outer_radius` and `inner_radius`, if those are given.
+    Zhang, Yao and Whiteson, arXiv:2101.08862.
+    """
+
+    inner_radius: Any = eqx.field(kw_only=True, default=None)
+    outer_radius: Any = eqx.field(kw_only=True, default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in "inner_radius", "outer_radius":
+            if (radius := getattr(self, name)) is not None:
+                setattr(self, name, checks.scalar(name, radius, "(0, inf)", "Or leave it out."))
+
+    def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
+        beta = rates_at(self.second_rate, step, weights)
+        followed = second + beta * (_within(weights, self.inner_radius) - second)
+        errors = batch.target(second) - batch.value(weights)
+        return Proposal(errors, _within(followed, self.outer_radius))
+
+
+class Coupled(_TwoSpeeds):
+    """The target uses u ← u + β (φ (φ · w) − u), with β ≪ α. It needs |φ| ≤ 1.
+
+    Carvalho, Melo and Santos, NeurIPS 2020.
+    """
+
+    def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
+        beta, value = rates_at(self.second_rate, step, weights), batch.value(weights)
+        return Proposal(
+            batch.target(second) - value, batch.add(second - beta * second, beta * value)
+        )
+
+
+class GreedyGQ(_TwoSpeeds):
+    """w moves by δ φ − (φ · h) ∇τ_n, while h ← h + β (δ − φ · h) φ, with α ≪ β.
+
+    Maei, Szepesvári, Bhatnagar and Sutton, ICML 2010. At depth 1, ∇τ_n is their γ φ(s', a*).
+    """
+
+    differentiates_target: ClassVar[bool] = True
+
+    def second_weights(self, weights: Weights) -> Weights:
+        return jnp.zeros_like(weights)
+
+    def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
+        targets, gradient_of = jax.vjp(batch.target, weights)
+        errors, expected = targets - batch.value(weights), batch.value(second)
+        tracked = batch.add(second, rates_at(self.second_rate, step, weights) * (errors - expected))
+        return Proposal(errors, tracked, *gradient_of(-expected / len(expected)))
+
+
+def _within(weights: Weights, radius: Any) -> Weights:
+    if radius is None:
+        return weights
+    norms = jnp.sqrt(jnp.square(weights).reshape(-1, weights.shape[-1]).sum(0))
+    return weights * (radius / jnp.maximum(norms, radius))
