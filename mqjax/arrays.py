@@ -1,5 +1,6 @@
 """Small array tools, each in the form that XLA vectorises."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from operator import add
@@ -61,9 +62,14 @@ def pick(rows: Array, index: Int[Array, "*batch"]) -> Array:
     return chosen
 
 
+def merge_axes(tree: PyTree, count: int) -> PyTree:
+    """Make the first `count` axes of every leaf one."""
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:count]), *x.shape[count:]), tree)
+
+
 def over(batch: tuple[int, ...], function: Callable[..., Any], *arguments: PyTree) -> Any:
     """Map `function` over the leading axes `batch` of every argument."""
-    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(batch) :]), arguments)
+    flat = merge_axes(arguments, len(batch))
     return jax.tree.map(
         lambda x: x.reshape(*batch, *x.shape[1:]), separately(jax.vmap(function), *flat)
     )

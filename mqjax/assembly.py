@@ -88,7 +88,10 @@ def resolve(given: Settings, name: str, problem: Problem) -> Config:
     settle(values["features"] == "gaussian", bins=4, width=default_width(values.get("bins", 4)))
     rule, rate = given.rule, values["learning_rate"]
     two_speeds = rule in ("coupled", "greedy-gq")  # whose second weights need |φ| ≤ 1
-    settle(values["features"] == "table", feature_scale="unit" if two_speeds else "raw")
+    if values["features"] != "table":
+        values["feature_scale"] = "raw"
+    elif two_speeds and "feature_scale" not in given.model_fields_set:
+        values["feature_scale"] = "unit"
     second_rate = float(f"{min(5 * rate, 1) if rule == 'greedy-gq' else rate / 5:.12g}")
     settle(two_speeds or rule == "regularized-target", second_rate=second_rate)
     settle(
@@ -99,8 +102,11 @@ def resolve(given: Settings, name: str, problem: Problem) -> Config:
     settle(rule == "regularized-target", inner_radius=None, outer_radius=None)
     values["eta"] = given.eta if rule in ("q-learning", "regularized-target") else 0.0
     settle(values["schedule"] == "decaying", decay_steps=300.0)
-    settle(values["source"] != "distribution", buffer_size=max(steps // 5, 1))
+    fifth = max(steps // 5, 1)
+    settle(values["source"] != "distribution", buffer_size=fifth if replay else min(fifth, 100_000))
     settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5, block=BLOCK)
+    if values["epsilon_fraction"] == 0:
+        values["epsilon_start"] = values["epsilon_end"]
     collects = values["source"] == "buffer" and not isinstance(problem.env, FiniteMDP)
     settle(replay or collects, time_limit=problem.env.time_limit)
     values["breadth"] = Lookahead(given.depth, given.breadth).effective_breadth(problem.env)
@@ -128,7 +134,7 @@ def assemble(config: Config) -> Experiment:
 def dials(settings: Any) -> tuple[Any, ...]:
     """`assemble(…).dials()`, without building the rest."""
     exploration = [_exploration(settings)] if settings.source == "replay" else []
-    return check_discount(settings.discount), _rule(settings), *exploration
+    return check_discount(settings.discount, settings.dtype), _rule(settings), *exploration
 
 
 def _largest_value(problem: Problem, discount: float) -> float:
@@ -212,6 +218,9 @@ def _rule(settings: Any) -> rules.Rule:
         optimizer = getattr(optax, settings.optimizer)
     # A rule's own fields are named after their settings.
     kind = rules.BY_NAME[settings.rule]
-    fields = {field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)}
+    fields: dict[str, Any] = {
+        field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)
+    }
     rates = {name: scheduled(name) for name in fields if name.endswith("_rate")}
-    return kind(**fields | rates | {"optimizer": optimizer})
+    fields.update(rates, optimizer=optimizer)
+    return kind(**fields)

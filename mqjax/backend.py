@@ -1,9 +1,9 @@
 """Everything that depends on the compiler or the hardware. None of it changes a result."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -27,14 +27,16 @@ _CPU_OPTIONS = {
 # Primitives that XLA can emit inline. Others, such as scatter, sort, callbacks and matrix
 # products, need its runtime or are much faster through it.
 _INLINE = frozenset(
-    """abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp concatenate
-    cond convert_element_type copy cos custom_jvp_call div dynamic_slice dynamic_update_slice eq
-    erf erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite jit le log log1p logistic
-    lt max min mul ne neg not or pad pow random_bits random_fold_in random_seed random_split
-    random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum
-    reduce_window_max reduce_window_sum rem reshape rev round rsqrt scan select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze stack
-    stop_gradient sub tanh transpose unstack while xla_metadata_value xor""".split()  # noqa: SIM905
+    """
+    abs add add_any and argmax argmin atan2 bitcast_convert_type broadcast_in_dim ceil clamp
+    concatenate cond convert_element_type copy cos custom_jvp_call div dynamic_slice
+    dynamic_update_slice eq erf erf_inv exp expm1 floor gather ge gt integer_pow iota is_finite
+    jit le log log1p logistic lt max min mul ne neg not or pad pow random_bits random_fold_in
+    random_seed random_split random_unwrap random_wrap reduce_and reduce_max reduce_min
+    reduce_or reduce_sum reduce_window_max reduce_window_sum rem reshape rev round rsqrt scan
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt
+    square squeeze stack stop_gradient sub tanh transpose unstack while xla_metadata_value xor
+    """.split()  # noqa: SIM905
 )
 
 
@@ -57,15 +59,16 @@ class Compiled(Generic[T]):
     """
 
     def __init__(self, function: Callable[..., T], *, donate_first: bool = False) -> None:
-        def rejoined(donated: Any, arrays: list[Any], others: tuple[Any, ...], tree: Any) -> T:
+        def rejoined(donated: Any, arrays: list[Any], static: tuple[Any, ...]) -> T:
+            others, tree, _ = static
             pairs = zip(arrays, others, strict=True)
             leaves = (other if array is None else array for array, other in pairs)
             return function(*donated, *tree.unflatten(leaves))
 
-        def tuned(donated: Any, arrays: list[Any], others: tuple[Any, ...], tree: Any) -> T:
-            return _as_one_kernel(partial(rejoined, others=others, tree=tree), donated, arrays)
+        def tuned(donated: Any, arrays: list[Any], static: tuple[Any, ...]) -> T:
+            return _as_one_kernel(partial(rejoined, static=static), donated, arrays)
 
-        jit = partial(jax.jit, donate_argnums=0, static_argnums=(2, 3))
+        jit = partial(jax.jit, donate_argnums=0, static_argnums=2)
         self._function, self._donated = function, int(donate_first)
         self._anywhere, self._on_cpu = jit(rejoined), jit(tuned, compiler_options=_CPU_OPTIONS)
 
@@ -88,7 +91,22 @@ class Compiled(Generic[T]):
         leaves, tree = jax.tree.flatten(arguments[self._donated :])
         arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
         others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        return arguments[: self._donated], arrays, others, tree
+        # An object that is no pytree is known by its identity, yet its attributes may have changed.
+        attributes = (getattr(other, "__dict__", {}).values() for other in others)
+        present = tuple(map(fingerprint, chain.from_iterable(attributes)))
+        return arguments[: self._donated], arrays, (others, tree, present)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Something that changes when a number or an array in `value` does."""
+
+    def of_leaf(leaf: Any) -> Hashable:
+        if not isinstance(leaf, _ARRAYS) or isinstance(leaf, jax.core.Tracer):
+            return leaf if isinstance(leaf, int | float | str) else id(leaf)
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return leaf.shape, hash(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
+
+    return tuple(map(of_leaf, jax.tree.leaves(value)))
 
 
 def separately(function: Callable[..., T], *arguments: Any) -> T:

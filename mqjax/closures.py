@@ -1,42 +1,56 @@
 """Plain functions as arguments of compiled code.
 
-`jit` caches on a function's identity, so a lambda that closes over changing weights would
-silently keep the first ones. Capturing it afresh for each call makes those weights arguments.
+`jit` caches on identity, so a function that closes over changing weights would silently keep the
+first ones, and each new lambda would compile again. A captured function is known by what it
+computes, and the arrays that it closes over become arguments.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
+
+from mqjax.backend import fingerprint
 
 
 @dataclass(frozen=True)
 class _Program:
-    """Equal to another if the same function traced to the same operations and literals."""
-
-    identity: int
     text: str
-    function: Callable[..., Any] = field(compare=False)  # keeps its identity from being reused
+    hidden: tuple[Any, ...]  # the constants that `text` does not show
     jaxpr: Jaxpr = field(compare=False)
 
 
 class Captured(eqx.Module):
-    """A function of one pytree to one array, with the arrays that it closes over as leaves."""
+    """A function of one pytree to one array, as it stands now."""
 
     constants: list[Any]
     program: _Program = eqx.field(static=True)
 
     def __init__(self, function: Callable[[PyTree], Any], example: PyTree) -> None:
         traced = jax.make_jaxpr(lambda argument: jax.numpy.asarray(function(argument)))(example)
-        self.constants = [c if isinstance(c, jax.Array) else np.asarray(c) for c in traced.consts]
-        self.program = _Program(id(function), str(traced.jaxpr), function, traced.jaxpr)
+        self.constants = list(map(_as_array, traced.consts))
+        hidden = tuple(map(fingerprint, _nested_constants(traced.jaxpr)))
+        self.program = _Program(str(traced.jaxpr), hidden, traced.jaxpr)
 
     def __call__(self, argument: PyTree) -> Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(argument))[
-            0
-        ]
+        leaves = jax.tree.leaves(argument)
+        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *leaves)[0]
+
+
+def _as_array(constant: Any) -> Any:
+    return constant if isinstance(constant, jax.Array) else np.asarray(constant)
+
+
+def _nested_constants(jaxpr: Jaxpr) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        literals = (operand.val for operand in equation.invars if isinstance(operand, Literal))
+        yield from (np.asarray(value) for value in literals if np.ndim(value))
+        for parameter in jax.tree.leaves(equation.params):
+            yield from map(_as_array, getattr(parameter, "consts", ()))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _nested_constants(inner)

@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from mqjax import checks
-from mqjax.arrays import largest, sum_over_rows, where
+from mqjax.arrays import largest, merge_axes, sum_over_rows, where
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Environment, State, simulate
@@ -134,7 +134,7 @@ class Forest(NamedTuple):
                 children = value(self._grow(level, 1), levels - 1)
                 return _best_mean(children, self.env.num_actions, fan)
             size = max(n for n in range(1, max(fitting, 1) + 1) if nodes % n == 0)
-            groups = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), level)
+            groups = jax.tree.map(lambda x: x.reshape(nodes // size, size, *x.shape[1:]), level)
             # A gradient regrows each group, so that it too needs no room for the whole tree.
             subtrees = partial(value, levels=levels)
             return lax.map(jax.checkpoint(subtrees) if self.tidy else subtrees, groups).reshape(
@@ -172,9 +172,7 @@ class Forest(NamedTuple):
                 after = where(scale > 0, after, jax.tree.map(lambda x: x[None], states))
             return after, Paths(gain, scale)
 
-        return jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[2:]), Level(*separately(step), numbers)
-        )
+        return merge_axes(Level(*separately(step), numbers), 2)
 
 
 def _best_mean(values: Float[Array, "nodes *roots"], num_actions: int, fan: int) -> Array:

@@ -58,7 +58,7 @@ def learning_curves(
     )
     ax, logarithmic, varied = styled(ax), metric in _LOGARITHMIC, reports.varied_settings(results)
     predicted = False
-    for index, (_, config) in enumerate(results.groupby("config_id", sort=False)):
+    for index, config in enumerate(reports.configs_of(results).values()):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
         values = reports.curves(config, metric).clip(1e-38 if logarithmic else -1e38, 1e38)
         values = values.transform(np.log10) if logarithmic else values
@@ -70,6 +70,7 @@ def learning_curves(
         )
         line, low, high = (10**y if logarithmic else y for y in (mean, *ends))
         along, look = config.groupby("step")[x].mean(), _look(index)
+        look["marker"] = "o" if mean.count() == 1 else ""  # one point makes no line
         ax.plot(along, line, linewidth=1.5, label=_config_label(config, varied), **look)
         ax.fill_between(along, low, high, color=look["color"], alpha=0.15, linewidth=0)
         limit = predictions.limit(config, metric) if limits else None
@@ -86,7 +87,7 @@ def learning_curves(
     else:
         ax.set_xlim(0, lengths.max())
         ax.locator_params("x", nbins=5)
-        if x != "seconds":
+        if lengths.max() >= 1000:
             ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.legend(frameon=False)
     return ax
@@ -96,7 +97,7 @@ def run_means(results: pd.DataFrame, metric: str | None = None, ax: Axes | None 
     """Each config's mean over the whole run: a dot per seed, and their mean with its interval."""
     metric, varied = reports.choose_metric(results, metric), reports.varied_settings(results)
     ax, labels = styled(ax), []
-    for index, (_, config) in enumerate(results.groupby("config_id", sort=False)):
+    for index, config in enumerate(reports.configs_of(results).values()):
         seeds = reports.per_seed(config, metric)["run_mean"].clip(-1e38, 1e38)
         offsets = np.linspace(-0.25, 0.25, len(seeds) + 2)[1:-1]
         ax.plot(index + offsets, seeds, "o", color=_look(index)["color"], alpha=0.5, mew=0, ms=4)

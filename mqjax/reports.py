@@ -1,6 +1,6 @@
 """Summaries of a table of results. A diverged seed is always counted and never left out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,20 +21,18 @@ def summarize(results: pd.DataFrame, metric: str | None = None) -> pd.DataFrame:
     `final` and `run_mean` are means over all seeds of the metric's last value and of its mean over
     the run. Each has an interquartile twin (`_iqm`), and each of those an interval (`_low`,
     `_high`). `rank` orders a problem's configs by the share of seeds that diverged and then by
-    `final`; a config with a diverged seed is never first.
+    `final`; a config with a diverged seed is never first, and one with no value has no rank.
     """
     rows = []
-    for config_id, config in results.groupby("config_id", sort=False):
+    for config_id, config in configs_of(results).items():
         name = choose_metric(config, metric)
         seeds = per_seed(config, name)
-        row = {setting: config[setting].iloc[0] for setting in setting_columns(results)}
+        row = {column: config[column].iloc[0] for column in _labels(results)}
         row |= {"metric": name, "seeds": len(seeds), "diverged": int(seeds["diverged"].sum())}
         for statistic in STATISTICS:
             row |= bootstrap.mean(seeds[statistic]).named(statistic)
             row |= bootstrap.interquartile_mean(seeds[statistic]).named(f"{statistic}_iqm")
         rows.append(row | {"config_id": config_id})
-    if not rows:
-        raise ValueError("results has no rows. Pass the table that mq.sweep or mq.load returned.")
     summary = pd.DataFrame(rows)
     return summary.assign(rank=_ranks(summary))
 
@@ -50,26 +48,53 @@ def compare(
     is each problem's best-ranked config. `diverged` counts pairs in which either run did.
     """
     summary = summarize(results, metric)
-    configs = dict(iter(results.groupby("config_id", sort=False)))
-    rows = []
-    for (_, name), peers in summary.groupby(["problem", "metric"], sort=False):
+    configs, rows = configs_of(results), []
+    for _, name, peers in by_problem(summary):
         base_id = _baseline(peers, baseline)
-        base = per_seed(configs[base_id], str(name))
+        base = per_seed(configs[base_id], name)
         for peer in peers[peers["config_id"] != base_id].to_dict("records"):
-            own, other = per_seed(configs[peer["config_id"]], str(name)).align(
-                base, "inner", axis=0
-            )
-            row = {key: peer[key] for key in (*setting_columns(results), "metric", "config_id")}
+            own, other = per_seed(configs[peer["config_id"]], name).align(base, "inner", axis=0)
+            row = {key: peer[key] for key in (*_labels(results), "metric", "config_id")}
             either = own["diverged"] | other["diverged"]
             row |= {"baseline": base_id, "pairs": len(own), "diverged": int(either.sum())}
             for statistic in STATISTICS:
                 row |= bootstrap.mean(own[statistic] - other[statistic]).named(statistic)
             rows.append(row)
-    return pd.DataFrame(rows)
+    estimates = [name + end for name in STATISTICS for end in ("", "_low", "_high")]
+    columns = [
+        *_labels(results),
+        "metric",
+        "config_id",
+        "baseline",
+        "pairs",
+        "diverged",
+        *estimates,
+    ]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def configs_of(results: pd.DataFrame) -> dict[Any, pd.DataFrame]:
+    """The rows of each config, by id. A run that two joined tables share counts once."""
+    _check(results)
+    configs = results.groupby("config_id", sort=False)
+    return {name: rows.drop_duplicates(["seed", "step"]) for name, rows in configs}
+
+
+def by_problem(summary: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    """The sets of configs that can be ranked together, each with a title and its metric."""
+    for _, peers in summary.groupby(["problem_id", "metric"], sort=False):
+        first = peers.iloc[0]
+        title, namesakes = first["problem"], summary[summary["problem"] == first["problem"]]
+        if namesakes["problem_id"].nunique() > 1:
+            title += f" ({first['problem_id']})"
+        if namesakes["metric"].nunique() > 1:
+            title += f" (source = {first['source']})"
+        yield title, first["metric"], peers
 
 
 def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
     """`metric` if these runs report it; by default, the first that they all do."""
+    _check(results)
 
     def reported(name: str) -> bool:
         column = "episodes" if name == "episode_return" else name  # a return may be missing
@@ -78,7 +103,20 @@ def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
     available = [name for name in METRICS if reported(name)]
     if metric is None or choice("metric", metric, METRICS) in available:
         return available[0] if metric is None else choice("metric", metric, METRICS)
-    raise ValueError(f"metric={metric!r} is not in these runs. Use one of: {', '.join(available)}.")
+    raise ValueError(
+        f"metric={metric!r} is missing from runs of {results['problem'].iloc[0]}. "
+        f"Leave those out, or use one of: {', '.join(available)}."
+    )
+
+
+def check_metric(metric: str, settings: Settings, finite: bool) -> None:
+    """Before any training: whether runs with these settings will report `metric`."""
+    needs = {"q_error": finite, "q_bias": finite, "episode_return": settings.source == "replay"}
+    if not needs.get(choice("metric", metric, METRICS), True):
+        raise ValueError(
+            f"metric={metric!r} does not apply to {settings.problem} with source="
+            f"{settings.source!r}. Errors need a finite problem, and returns need source='replay'."
+        )
 
 
 def setting_columns(table: pd.DataFrame) -> list[str]:
@@ -99,7 +137,8 @@ def varied_settings(table: pd.DataFrame) -> list[str]:
 def curves(config: pd.DataFrame, metric: str) -> pd.DataFrame:
     """One config's metric, with a row per step and a column per seed.
 
-    Returns are averaged over the episodes that ended in the last 5% of the run's length.
+    Returns are averaged over the episodes that ended in the last 5% of the run's length, and
+    hold their value while none does.
     """
     values = config.pivot(index="step", columns="seed", values=metric)
     if metric != "episode_return":
@@ -108,25 +147,33 @@ def curves(config: pd.DataFrame, metric: str) -> pd.DataFrame:
     rows = max(1, round(WINDOW * len(values)))
     totals = (values.fillna(0) * episodes).rolling(rows, min_periods=1).sum()
     counts = episodes.rolling(rows, min_periods=1).sum()
-    return totals / counts.where(counts > 0)
+    return (totals / counts.where(counts > 0)).ffill()
 
 
 def per_seed(config: pd.DataFrame, metric: str) -> pd.DataFrame:
-    seeds = config.groupby("seed")
-    final = curves(config, metric).iloc[-1]
-    return pd.DataFrame(
-        {"diverged": seeds["diverged"].any(), "final": final, "run_mean": seeds[metric].mean()}
-    )
+    # A row in which no episode ended is part of one that ends later. To skip it would count
+    # long episodes for less, the more so the more rows there are.
+    values = config.pivot(index="step", columns="seed", values=metric).bfill().ffill()
+    statistics = {"final": curves(config, metric).iloc[-1], "run_mean": values.mean()}
+    return pd.DataFrame({"diverged": config.groupby("seed")["diverged"].any(), **statistics})
+
+
+def _check(results: Any) -> None:
+    if not isinstance(results, pd.DataFrame) or "config_id" not in results or results.empty:
+        raise ValueError("results holds no runs. Pass rows of what mq.sweep or mq.load returned.")
+
+
+def _labels(results: pd.DataFrame) -> list[str]:
+    return [*setting_columns(results), "problem_id"]
 
 
 def _ranks(summary: pd.DataFrame) -> pd.Series:
-    loss = np.where(
-        summary["metric"] == "episode_return", -summary["final"], summary["final"].abs()
-    )
+    final = summary["final"]
+    loss = np.where(summary["metric"] == "episode_return", -final, final.abs())
     ordered = summary.assign(share=summary["diverged"] / summary["seeds"], loss=loss)
-    peers = ordered.sort_values(["share", "loss"]).groupby(["problem", "metric"])
+    peers = ordered[final.notna()].sort_values(["share", "loss"]).groupby(["problem_id", "metric"])
     # Where every config has a diverged seed, first place stays empty.
-    return peers.cumcount() + 1 + (peers["diverged"].transform("min") > 0)
+    return (peers.cumcount() + 1 + (peers["diverged"].transform("min") > 0)).astype("Int64")
 
 
 def _baseline(peers: pd.DataFrame, baseline: str | Mapping[str, Any] | None) -> str:

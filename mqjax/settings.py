@@ -69,8 +69,8 @@ class Settings(BaseModel):
     steps: Count | None = Field(None, description="the number of updates")
     batch_size: Count = Field(1, description="the pairs averaged in one update")
     features: str | None = Field(None, description="the feature map")
-    feature_scale: str | None = Field(
-        None, description="a table of features as given, or with max |φ| = 1"
+    feature_scale: str = Field(
+        "raw", description="a table of features as given, or with max |φ| = 1"
     )
     bins: Count | None = Field(None, description="the Gaussian grid's cells per dimension")
     width: Real | None = Field(None, description="a Gaussian's standard deviation, in cells")

@@ -20,7 +20,7 @@ from mqjax.categorical import Categorical
 from mqjax.draws import Stream, below, uniform
 from mqjax.envs.base import Environment, State, check_pairs, check_states, simulate
 
-MAX_BUFFER = 2**29
+MAX_BUFFER, MAX_COLLECTED = 2**29, 10**7
 
 Bits = UInt32[Array, "steps batch lanes"]
 Pairs = tuple[State, Int[Array, "*batch"]]
@@ -80,15 +80,16 @@ class Buffer(Source):
     def from_distribution(
         cls, key: PRNGKeyArray, distribution: Distribution, size: int
     ) -> "Buffer":
-        bits = jax.random.bits(key, (_buffer_size(size),), jnp.uint32)
-        return cls(*distribution.sample(None, bits, jnp.int32(0)))
+        size = _buffer_size(size, MAX_COLLECTED)
+        return cls(*_draw_pairs(Stream.from_keys(key), distribution, size))
 
     @classmethod
     def from_random_play(cls, key: PRNGKeyArray, env: Environment, size: int) -> "Buffer":
         """The first `size` pairs that a uniformly random policy visits."""
-        source = Replay(size, epsilon=1.0)
+        source = Replay(_buffer_size(size, MAX_COLLECTED), epsilon=1.0)
         source.check_fits(env)
-        return cls(*_random_play(Stream.from_keys(key[None]), env, source))
+        with jax.enable_x64(False):  # the same pairs, whichever mode the caller is in
+            return cls(*_random_play(Stream.from_keys(key[None]), env, source))
 
     def check_fits(self, env: Environment) -> None:
         check_pairs(env, self.states, self.actions)
@@ -208,6 +209,11 @@ class Replay(Source):
 
 
 @Compiled
+def _draw_pairs(stream: Stream, distribution: Distribution, size: int) -> Pairs:
+    return distribution.sample(None, stream.fork(jnp.arange(size)).first, jnp.int32(0))
+
+
+@Compiled
 def _random_play(streams: Stream, env: Environment, source: Replay) -> Pairs:
     def play(step: Array, player: Player) -> Player:
         luck = take(source.luck(env, streams.fork(1), step[None], float), jnp.int32(0))
@@ -218,9 +224,9 @@ def _random_play(streams: Stream, env: Environment, source: Replay) -> Pairs:
     return jax.tree.map(lambda x: x[: source.capacity, 0], player.ring)
 
 
-def _buffer_size(size: int) -> int:
+def _buffer_size(size: int, most: int = MAX_BUFFER) -> int:
     fix = "Use the number of pairs to keep, such as a fifth of the steps."
-    return checks.count("buffer_size", size, fix, most=MAX_BUFFER)
+    return checks.count("buffer_size", size, fix, most=most)
 
 
 def _epsilon_greedy(q: Float[Array, "A lanes"], luck: Luck) -> Int[Array, " lanes"]:

@@ -22,6 +22,7 @@ from mqjax.envs.base import (
     check_interface,
     check_pairs,
     check_states,
+    widened,
 )
 from mqjax.layout import Layout
 from mqjax.lookahead import Forest, Lookahead
@@ -119,7 +120,7 @@ def _checked(request: Request, batch_axes: int) -> Request:
     check_pairs(env, states, actions)
     if not callable(q):
         raise ValueError(f"q is a {type(q).__name__}. Use a function of one observation.")
-    if jax.tree_util.all_leaves([q]) and not backend.is_tracing():
+    if not isinstance(q, LinearQ) and not backend.is_tracing():
         check_states("state", env, states, actions.shape)
         q = Captured(q, _observation.shapes(env, states, batch_axes))
     return Request(key, env, q, states, actions, lookahead, discount)
@@ -129,7 +130,7 @@ def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> A
     """The targets of consecutive chunks of roots. Lanes past the last root repeat it."""
     key, env, q, states, actions, lookahead, discount = as_jax(request)
     check_states("state", env, states, actions.shape)
-    pairs = states, actions.astype(jnp.int32)
+    pairs = widened(env, states), actions.astype(jnp.int32)
     pairs = pairs if actions.ndim else jax.tree.map(lambda x: x[None], pairs)
     stream, discount = Stream.from_keys(key), discount.astype(_dtype(env, q, pairs[0]))
 

@@ -6,7 +6,7 @@ import mqjax as mq
 
 settings = {"problem": "cartpole", "bins": [2, 4], "depth": [1, 2, 4], "seeds": 32}
 results = mq.sweep(settings, out="results/cartpole")
-print(mq.summarize(results).to_string())
+print(mq.summarize(results)[["bins", "depth", "final", "run_mean"]])
 
 figure, rows = plt.subplots(2, 2, figsize=(9, 6.5), width_ratios=(2, 1), layout="constrained")
 for (bins, runs), (left, right) in zip(results.groupby("bins"), rows, strict=True):

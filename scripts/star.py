@@ -3,5 +3,5 @@
 import mqjax as mq
 
 results = mq.sweep({"problem": "star", "depth": [1, 2, 4], "dtype": "float64"}, out="results/star")
-print(mq.summarize(results).to_string())
+print(mq.summarize(results)[["depth", "diverged", "final", "run_mean"]])
 mq.plots.learning_curves(results).figure.savefig("results/star.png", dpi=200)

@@ -3,5 +3,5 @@
 import mqjax as mq
 
 results = mq.sweep({"problem": "two-state", "depth": [1, 2, 4]}, out="results/two-state")
-print(mq.summarize(results).to_string())
+print(mq.summarize(results)[["depth", "diverged", "final", "run_mean"]])
 mq.plots.learning_curves(results).figure.savefig("results/two-state.png", dpi=200)

@@ -158,6 +158,7 @@ def test_a_file_as_people_save_it_is_the_same_sweep(file):
         (b'problem = "cartpole"', ["--depth", "40"], "Lower the depth"),
         (b'problem = "acrobot"', ["--memory", "0.001"], "Lower buffer_size"),
         (b'problem = "star"', ["--metric", "regret"], "metric='regret'"),
+        (b'problem = "star"', ["--metric", "episode_return"], "does not apply to star"),
         (b'problem = "star"', ["--max-jobs", "2"], "without --slurm"),
         (b'problem = "nowhere.json"', [], "cannot be read"),
     ],

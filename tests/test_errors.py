@@ -1,5 +1,8 @@
 """Bad input gets a ValueError that names the setting and the value, before anything compiles."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import numpy as np
 import optax
@@ -36,7 +39,20 @@ def parts(**changes):
     return mq.Experiment(**whole | {"discount": 0.9, "steps": 10} | changes)
 
 
+class Stepping(NamedTuple):
+    step: Callable
+    num_actions: int = 2
+    reset: Callable = lambda key: np.zeros(4)
+    observe: Callable = lambda state: state
+
+
 CALLS = {
+    "did not return three values": lambda: target(
+        Stepping(lambda *_: (0, 1, 2, 3)), POLE_Q, np.zeros(4)
+    ),
+    r"shape \(4,\) into \(3,\)": lambda: target(
+        Stepping(lambda k, s, a: (s[:3], 1, False)), POLE_Q, np.zeros(4)
+    ),
     "depth=0 .*Use depth=1": lambda: target(depth=0),
     "depth=True ": lambda: target(depth=True),
     "breadth=2.5 .*Use breadth=1": lambda: target(breadth=2.5),
@@ -96,6 +112,10 @@ SETTINGS = {
     "learning_rate=-0.1 ": {"learning_rate": -0.1},
     "learning_rate=inf is not a finite number": {"learning_rate": float("inf")},
     "eta=True ": {"eta": True},
+    "discount=0.99999999 rounds to 1": {"discount": 0.99999999},
+    "buffer_size=100000000 is past": {"source": "buffer", "buffer_size": 1e8},
+    "second_rate=-1.0 ": {"rule": "coupled", "second_rate": -1},
+    "target_period=0 ": {"rule": "target-network", "target_period": 0},
     "steps=0 ": {"steps": 0},
     "steps=-5 ": {"problem": "cartpole", "steps": -5},
     "steps=10000000000 is past the limit": {"problem": "cartpole", "steps": 1e10},

@@ -209,7 +209,8 @@ def test_whatever_is_proved_is_borne_out_by_the_mean_dynamics(seed):
 def test_training_with_decaying_steps_ends_at_the_predicted_limit(seed):
     problem = random_problem(seed, discount=0.5) | {"initial_weights": [3.0, -2.0, 1.0, 0.0]}
     model = model_of(problem)
-    depth, eta = [(3, 0), (1, 0.5), (3, 0.1)][seed % 3]
+    enough = 1.01 * min(exact.eta_thresholds(model).values())
+    depth, eta = [(3, 0), (1, enough), (3, 0.1)][seed % 3]
     assert exact.proof_of_convergence(model, depth, eta)
     parts = {"rule": mq.QLearning(mq.Decaying(0.2, 200), eta), "lookahead": mq.Lookahead(depth, 2)}
     experiment = experiment_of(problem, **parts, steps=200_000, dtype="float64")

@@ -53,7 +53,9 @@ def test_an_edited_file_never_gets_old_results_and_a_moved_one_does(tmp_path):
     write(tmp_path / "mdp.json", BIAS | {"rewards": [[0, 0], [2, 2]]})
     after = mq.sweep(settings, tmp_path / "out")
     np.testing.assert_allclose(after["q_error"], 2 * before["q_error"], rtol=1e-5)
-    assert len(mq.summarize(mq.load(tmp_path / "out"))) == 2
+    mq.sweep(settings | {"problem": tmp_path / "copy.json", "eta": 1}, tmp_path / "out")
+    # The copy is ranked with the original, and the edited file by itself.
+    assert sorted(mq.summarize(mq.load(tmp_path / "out"))["rank"]) == [1, 1, 2]
 
 
 def test_a_sweep_file_finds_its_problem_beside_itself(tmp_path):

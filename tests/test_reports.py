@@ -18,7 +18,14 @@ def table(values, metric="q_error", name="a", first_seed=0, **columns):
     seeds, rows = np.shape(values)
     steps = np.tile(np.arange(1, rows + 1), seeds)
     index = {"seed": np.repeat(np.arange(seeds) + first_seed, rows), "step": steps}
-    fixed = {"problem": "star", "depth": 1, "breadth": 1, "config_id": name, "diverged": False}
+    fixed = {
+        "problem": "star",
+        "problem_id": "p",
+        "depth": 1,
+        "breadth": 1,
+        "config_id": name,
+        "diverged": False,
+    }
     costs = {"simulator_calls": 7 * steps, "seconds": 0.5 * steps}
     return pd.DataFrame(fixed | index | costs | {metric: np.ravel(values)} | columns)
 
@@ -27,7 +34,26 @@ def test_the_final_return_averages_the_episodes_of_the_last_twentieth():
     returns, episodes = np.full(60, 1.0), np.ones(60, int)
     returns[-3:], episodes[-3:] = [10, np.nan, 40], [2, 0, 1]
     (row,) = mq.summarize(table([returns], "episode_return", episodes=episodes)).itertuples()
-    assert row.final == pytest.approx(20) and row.run_mean == pytest.approx(107 / 59)
+    assert row.final == pytest.approx(20) and row.run_mean == pytest.approx(
+        (57 + 10 + 40 + 40) / 60
+    )
+
+
+def test_long_episodes_count_in_full_however_fine_the_rows():
+    # 50 steps of one-step episodes, one episode of 40 steps, and one still under way.
+    returns = np.r_[np.ones(50), np.full(39, np.nan), 40, np.full(10, np.nan)]
+    results = table([returns], "episode_return", episodes=np.isfinite(returns).astype(int))
+    (row,) = mq.summarize(pd.concat([results, results])).itertuples()
+    assert (row.final, row.run_mean, row.rank) == (40, 20.5, 1)
+
+
+@pytest.mark.parametrize(
+    "report", [mq.summarize, mq.compare, mq.plots.learning_curves, mq.plots.heat_map]
+)
+def test_anything_but_results_is_refused(report):
+    for wrong in "folder", table([[1]]).iloc[:0]:
+        with pytest.raises(ValueError, match="holds no runs"):
+            report(wrong)
 
 
 def test_one_seed_gets_no_interval():
@@ -78,11 +104,12 @@ def test_a_diverged_seed_shows_in_the_summary_and_the_legend():
 
 def test_a_config_with_a_diverged_seed_ranks_below_every_calm_one():
     def returns(value, name, **columns):
-        return table([[value]] * 2, "episode_return", name, depth=ord(name), episodes=1, **columns)
+        columns |= {"depth": ord(name), "episodes": int(not np.isnan(value))}
+        return table([[value]] * 2, "episode_return", name, **columns)
 
     lucky = returns(500, "a", diverged=[True, False])
     results = pd.concat([lucky, returns(10, "b"), returns(np.nan, "c"), returns(20, "d")])
-    assert list(mq.summarize(results)["rank"]) == [4, 2, 3, 1]
+    assert list(mq.summarize(results)["rank"].fillna(0)) == [3, 2, 0, 1]
     assert list(mq.compare(results)["diverged"]) == [1, 0, 0] and set(
         mq.compare(results)["baseline"]
     ) == {"d"}

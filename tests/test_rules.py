@@ -1,5 +1,6 @@
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +174,12 @@ def test_every_rule_learns_from_every_source(source, tmp_path):
     assert errors.drop("coupled").max() < 1e-3
     # Coupled Q-learning bootstraps from u = Cw, a sixth of w here, and so falls short of q*.
     assert 0.05 < errors["coupled"] < 0.3
+
+
+def test_the_gradient_of_a_broad_tree_is_the_same_in_any_layout(monkeypatch):
+    settings = {"problem": "star", "rule": "greedy-gq", "depth": 3, "breadth": 2, "steps": 100}
+    keys, weights = jax.random.split(KEY, 20), np.random.default_rng(0).normal(size=16)
+    experiment = eqx.tree_at(lambda e: e.q.weights, mq.experiment(settings), weights)
+    together = mq.train(keys, experiment).q.weights
+    monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(1, 4))
+    np.testing.assert_allclose(mq.train(keys, experiment).q.weights, together, atol=1e-4)

@@ -216,13 +216,54 @@ def test_tables_and_discounts_can_be_traced():
     np.testing.assert_allclose(jax.vmap(target)(tables, jnp.array([0.5, 0.9])), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("make", [jnp.asarray, float], ids=["array", "number"])
-def test_a_lambda_sees_the_present_value_of_what_it_closes_over(make):
+WRAPPERS = {
+    "lambda": lambda function: function,
+    "inner jit": lambda function: lambda observation: jax.jit(lambda o: function(o))(observation),
+    "Partial": jax.tree_util.Partial,
+    "module": eqx.nn.Lambda,
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("make", [lambda x: jnp.full(2, x), float], ids=["array", "number"])
+def test_q_sees_the_present_value_of_what_it_closes_over(make, wrapper):
     env, level = finite(REFERENCE["problems"]["bias"]), None
-    q = lambda observation: level * jnp.ones(2)  # noqa: E731
+    q = WRAPPERS[wrapper](lambda observation: level * jnp.ones(2))
     for value in (1.0, 2.0, 2.000001):
         level = make(value)
         assert mq.build_target(KEY, env, q, 0, 0, discount=0.5) == np.float32(value) / 2
+
+
+def test_a_new_lambda_with_new_weights_needs_no_compiling(compilations):
+    env, tables = finite(ASYMMETRIC), [jax.device_put(np.full((4, 3), x, "f4")) for x in range(3)]
+    for table in tables:
+        mq.build_target(KEY, env, lambda at, table=table: table[at], 0, 0, discount=0.5)
+    assert len(compilations) == 1
+
+
+class Plain:
+    """No pytree, with a large table that is not an argument, and an empty field in its state."""
+
+    num_actions, pay = 2, None
+
+    def reset(self, key):
+        return {"at": jnp.int32(0), "nothing": jnp.zeros(0)}
+
+    def step(self, key, state, action):
+        at = state["at"] + 200
+        return state | {"at": at}, jnp.asarray(self.pay)[at], False
+
+    def observe(self, state):
+        return state["at"]
+
+
+def test_a_plain_object_may_change_and_narrow_states_do_not_wrap():
+    env, state = Plain(), {"at": np.uint8(1), "nothing": np.zeros(0)}
+    env.pay = np.arange(5000.0)
+    for factor in 1, 2:
+        env.pay = factor * env.pay
+        target = mq.build_target(KEY, env, lambda at: jnp.zeros(2), state, 0, depth=2, discount=1)
+        assert target == factor * (201 + 401)
 
 
 def test_a_network_with_matrix_products_is_a_q_function():

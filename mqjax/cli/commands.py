@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from mqjax import bench as benchmark
 from mqjax import exact, papers, reports, units
 from mqjax.cli import printing
+from mqjax.envs import FiniteMDP
 from mqjax.figures import bench as bench_figure
 from mqjax.figures import papers as paper_figures
 from mqjax.figures import report as report_figures
@@ -34,8 +35,8 @@ def sweep(options: Namespace) -> None:
         raise ValueError("--out is missing. Name a folder for the results, or use --dry-run.")
     if not options.slurm and (options.slurm_option or options.max_jobs is not None):
         raise ValueError("--max-jobs and --slurm-option have no effect without --slurm. Add it.")
-    if options.metric is not None:
-        choice("metric", options.metric, reports.METRICS)
+    for config, problem in grid.configs.values() if options.metric else ():
+        reports.check_metric(options.metric, config, isinstance(problem.env, FiniteMDP))
 
     store = Store(options.out or "")
     plan = planning.make(grid, store if options.out else None, options.memory)

@@ -15,7 +15,7 @@ _HEADINGS = {"final": "final", "run_mean": "over the run"}
 
 
 def summary(table: pd.DataFrame) -> None:
-    for (problem, metric), configs in table.groupby(["problem", "metric"], sort=False):
+    for problem, metric, configs in reports.by_problem(table):
         varied = reports.varied_settings(configs)
         for name, heading in _HEADINGS.items():
             rows = [
@@ -28,11 +28,12 @@ def summary(table: pd.DataFrame) -> None:
 
 
 def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
-    for baseline, others in table.groupby("baseline", sort=False) if len(table) else ():
-        (base,) = summary[summary["config_id"] == baseline].to_dict("records")
-        varied = reports.varied_settings(
-            summary[summary["config_id"].isin([baseline, *others["config_id"]])]
-        )
+    for problem, _, peers in reports.by_problem(summary):
+        if len(peers) == 1:
+            continue
+        others = table[table["config_id"].isin(peers["config_id"])]
+        (base,) = peers[peers["config_id"] == others["baseline"].iloc[0]].to_dict("records")
+        varied = reports.varied_settings(peers)
         rows = [
             _settings(other, varied)
             | {"diverged": f"{other['diverged']} of {other['pairs']}"}
@@ -40,7 +41,7 @@ def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
             for other in others.to_dict("records")
         ]
         named = ", ".join(f"{name} = {value}" for name, value in _settings(base, varied).items())
-        _print(f"{base['problem']}: difference from {named}, paired by seed", rows)
+        _print(f"{problem}: difference from {named}, paired by seed", rows)
 
 
 def analysis(problem: str, found: Mapping[str, Any]) -> None:
@@ -52,7 +53,8 @@ def analysis(problem: str, found: Mapping[str, Any]) -> None:
         f"{units.counted(len(found['optimal_q'][0]), 'action')}, "
         f"{units.counted(found['features'], 'feature')} of rank {found['rank']}, "
         f"discount {found['discount']:g}\n",
-        f"  one fixed point from depth {found['contraction_depth']} (L = {found['projection_norm']:.4g})",
+        f"  one fixed point from depth {found['contraction_depth']} "
+        f"(L = {found['projection_norm']:.4g})",
         f"  convergence from depth {found['certified_depth']} (κ = {found['kappa']:.4g}); "
         f"the paper's bound is {found['paper_depth']} (λ = {found['lambda']:.4g})",
         f"  convergence for any eta above 0 and either of {' and '.join(thresholds)}\n",

@@ -46,9 +46,19 @@ class Environment(Protocol):
 def simulate(env: Any, stream: Stream, state: State, action: ArrayLike) -> Transition:
     """One step by the fastest means that `env` offers. The state keeps its dtypes."""
     if hasattr(env, "step_from_bits"):
-        after, reward, terminated = env.step_from_bits(stream.first, state, action)
+        results = env.step_from_bits(stream.first, state, action)
     else:
-        after, reward, terminated = env.step(stream.keys(), state, action)
+        results = env.step(stream.keys(), state, action)
+    if not isinstance(results, tuple | list) or len(results) != 3:
+        raise ValueError(
+            "env.step did not return three values. Return (state, reward, terminated)."
+        )
+    after, reward, terminated = results
+    shapes = jax.tree.map(jnp.shape, state), jax.tree.map(jnp.shape, after)
+    if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
+        raise ValueError(
+            f"env.step turned a state of shape {shapes[0]} into {shapes[1]}. Keep the shape fixed."
+        )
     for name, value in {"reward": reward, "terminated": terminated}.items():
         if jnp.shape(value) != ():
             raise ValueError(
@@ -77,6 +87,16 @@ def _start(env: Environment) -> tuple[State, Observation]:
 def first_state(env: Environment) -> tuple[State, Observation]:
     """The shapes and dtypes of a state and of its observation."""
     return _start.shapes(env)
+
+
+def widened(env: Environment, states: State) -> State:
+    """Give integer fields at least the dtypes of `env.reset`, so that later states fit them."""
+
+    def widen(given: Array, own: Array) -> Array:
+        is_integer = jnp.issubdtype(given.dtype, jnp.integer)
+        return given.astype(jnp.promote_types(given.dtype, own.dtype)) if is_integer else given
+
+    return jax.tree.map(widen, states, first_state(env)[0])
 
 
 def check_interface(env: Any) -> None:

@@ -1,4 +1,4 @@
-"""Exact answers for finite problems, in NumPy's float64: whether learning converges, and to what."""
+"""Exact answers for finite problems, in float64: whether learning converges, and to what."""
 
 from mqjax.exact.analysis import analyze
 from mqjax.exact.fixed_points import FixedPoint, fixed_point, smallest_stable_eta

@@ -29,7 +29,7 @@ def advise(model: Model, points: list[FixedPoint], least_eta: float) -> list[str
         threshold = max(min(guarantees.eta_thresholds(model).values()), 0)
         depth = guarantees.depths(model)["certified"]
         advice.append(
-            f"Convergence is proved from depth {depth}, or at depth 1 with eta above {threshold:.4g}."
+            f"Convergence is proved from depth {depth}, or with eta above {threshold:.4g}."
         )
     if least_eta:
         advice.append(f"At depth 1, a stable fixed point first appears at eta ≈ {least_eta:.3g}.")
@@ -42,12 +42,12 @@ def advise(model: Model, points: list[FixedPoint], least_eta: float) -> list[str
         if p.depth > shallowest and (p.stable is False or p.status == "none exists")
     ]:
         advice.append(
-            f"Deeper is not safer here: depth {shallowest} is stable, but not {' or '.join(worse)}."
+            f"Deeper is not safer: depth {shallowest} is stable, but not {' or '.join(worse)}."
         )
     if model.depends_on_initial_weights:
         advice.append(
-            "Some features are never trained, so at eta 0 the limit depends on the initial weights; "
-            "these figures are for the problem's own. Sample every pair, or use eta > 0."
+            "Some features are never trained, so at eta 0 the limit depends on the initial "
+            "weights; these figures use the problem's own. Sample every pair, or use eta > 0."
         )
     return advice
 

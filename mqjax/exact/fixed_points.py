@@ -61,8 +61,8 @@ def fixed_point(model: Model, depth: int = 1, eta: float = 0.0) -> FixedPoint:
         for weights in solutions:
             note(weights)
     for start in () if complete else _starts(equation):
-        if (weights := equation.newton(start)) is not None:
-            note(weights)
+        if (solution := equation.newton(start)) is not None:
+            note(solution)
         if points and (unique or (model.shape[0] > SMALL and points[-1].stable is not False)):
             break
 

@@ -56,7 +56,7 @@ def error_bound(model: Model, depth: int = 1, eta: float = 0.0) -> float | None:
 
 
 def proof_of_convergence(model: Model, depth: int = 1, eta: float = 0.0) -> str | None:
-    """Why learning with decaying steps converges from any start and at any breadth, if we can say."""
+    """Why learning with decaying steps converges from any start, at any breadth; or None."""
     reach, eta = model.discount**depth, check_eta(eta)
     if model.kappa * reach < _MARGIN:
         return "κγⁿ < 1"

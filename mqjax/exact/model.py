@@ -168,7 +168,8 @@ def model(problem: str | Mapping[str, Any] | Experiment | Model) -> Model:
     if isinstance(problem, Model):
         return problem
     if not isinstance(problem, Experiment):
-        problem = experiment(problem if isinstance(problem, Mapping) else {"problem": problem})
+        settings = problem if isinstance(problem, Mapping) else {"problem": problem}
+        problem = experiment({"dtype": "float64", **settings})
     return Model(problem)
 
 

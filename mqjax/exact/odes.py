@@ -60,7 +60,7 @@ def comparison_systems(model: Model, times: Any, eta: float, start: Any = None) 
 
 
 def ordering_holds(model: Model) -> bool:
-    """Whether lower ≤ mean ≤ upper is sure to last: X ≥ 0, and no M(Π) is negative off its diagonal."""
+    """Whether lower ≤ mean ≤ upper must last: X ≥ 0, and no M(Π) is negative off the diagonal."""
     features = dense(model.X)
     least = model.discount * (model.XDP @ features.reshape(*model.shape, -1).min(1)) - dense(
         model.C

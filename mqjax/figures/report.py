@@ -15,12 +15,14 @@ _LEGIBLE = len(plots.COLOURS)
 def draw(results: pd.DataFrame, summary: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
     """Yield each figure with a name for its file, a set for each problem."""
     taken: set[str] = set()
-    for (problem, metric), configs in summary.groupby(["problem", "metric"], sort=False):
-        stem = re.sub(r"[^\w-]+", "-", PurePath(str(problem)).stem)
+    for title, metric, configs in reports.by_problem(summary):
+        problem = configs["problem"].iloc[0]
+        path, marks = PurePath(problem), title.removeprefix(problem)
+        stem = re.sub(r"\W+", "-", path.stem + marks).strip("-") or "problem"
         stem = f"{stem}-{len(taken) + 1}" if stem in taken else stem
         taken.add(stem)
-        for kind, figure, remark in _of_one_problem(results, configs, str(metric)):
-            figure.suptitle(plots.text(PurePath(str(problem)).name) + remark, x=0.01, ha="left")
+        for kind, figure, remark in _of_one_problem(results, configs, metric):
+            figure.suptitle(plots.text(path.name + marks + remark), x=0.01, ha="left")
             yield f"{stem}-{kind}", figure
 
 

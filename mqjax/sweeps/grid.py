@@ -27,11 +27,14 @@ def expand(settings: Mapping[str, Any]) -> Grid:
     seeds, problem_named = _seeds(parse(Seeds, top)), cache(find_problem)
     configs: dict[str, Config] = {}
     idle: dict[str, list[bool]] = {}
+    twins: dict[str, None] = {}
     for variant in variants_of(top):
         for values in _product({name: top[name] for name in top if name != "variants"} | variant):
             asked = parse(Settings, values)
             config = resolve(asked, *problem_named(asked.problem))
-            configs.setdefault(config.id, config)
+            problem = config.settings.problem
+            if (first := configs.setdefault(config.id, config).settings.problem) != problem:
+                twins[f"{problem} is the same problem as {first}, and runs once."] = None
             for name in sorted(asked.model_fields_set - {"problem", "log_points"}):
                 changed = getattr(config.settings, name) != getattr(asked, name)
                 idle.setdefault(name, []).append(changed)
@@ -42,7 +45,8 @@ def expand(settings: Mapping[str, Any]) -> Grid:
             f"with seeds={len(seeds)}, this sweep has {rows:,} rows of results, past the limit of "
             f"{MAX_ROWS:,}. Lower seeds or log_points, or shorten an axis."
         )
-    return Grid(configs, seeds, [_note(name, flags) for name, flags in idle.items() if any(flags)])
+    notes = [_note(name, flags) for name, flags in idle.items() if any(flags)]
+    return Grid(configs, seeds, [*notes, *twins])
 
 
 def _note(name: str, idle: list[bool]) -> str:

@@ -14,6 +14,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from mqjax import workers
+from mqjax.problems import Problem
+from mqjax.settings import Settings
 from mqjax.sweeps import planning, tables
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.planning import Plan, Task
@@ -146,4 +148,7 @@ def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndar
 
 
 def _settings(grid: Grid, config_ids: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    return {name: grid.configs[name].settings.model_dump() for name in config_ids}
+    def described(settings: Settings, problem: Problem) -> dict[str, Any]:
+        return settings.model_dump() | {"problem_id": f"p{problem.fingerprint[:7]}"}
+
+    return {name: described(*grid.configs[name]) for name in config_ids}

@@ -66,6 +66,8 @@ def _settings_table(settings: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(
         [{k: v for k, v in one.items() if v is not None} for one in settings.values()]
     )
+    # One file may have been reached by several paths.
+    table["problem"] = table.groupby("problem_id")["problem"].transform("first")
     known = [name for name in Settings.model_fields if name in table]
     return table[list(dict.fromkeys([*known, *table]))].assign(config_id=list(settings))
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mqjax import layout
-from mqjax.arrays import cast, over, pick, take
+from mqjax.arrays import cast, merge_axes, over, pick, take
 from mqjax.backend import separately
 from mqjax.draws import Stream
-from mqjax.envs.base import State
+from mqjax.envs.base import State, widened
 from mqjax.features.base import Code, Weights
 from mqjax.lookahead import Forest, Paths
 from mqjax.rules.base import PerPair
@@ -59,12 +59,16 @@ def prepare(
     pair_streams, tree_streams = (streams.fork(purpose).fork(slots) for purpose in range(2))
     bits = pair_streams.fork(steps[:, None, None]).first
     states, actions = separately(experiment.source.sample, player, bits, steps[0])
-    roots = cast(states, experiment.dtype), actions.astype(jnp.int32), steps[:, None, None]
+    roots = (
+        cast(widened(env, states), experiment.dtype),
+        actions.astype(jnp.int32),
+        steps[:, None, None],
+    )
 
     def plant(states: State, actions: Array, steps: Array) -> Forest:
         discount = jnp.broadcast_to(experiment.discount, actions.shape)
         parts = tree_streams.fork(steps), states, actions, discount
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[actions.ndim :]), parts)
+        flat = merge_axes(parts, actions.ndim)
         return Forest(lookahead, env, *flat)._replace(tidy=experiment.rule.differentiates_target)
 
     def leaf_values(weights: Weights, clip: Array | None, leaves: Code) -> Array:

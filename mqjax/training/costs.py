@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -19,6 +20,7 @@ COMPILE_SECONDS = 3
 
 
 class Costs(NamedTuple):
+    shared_bytes: int  # the tables of the problem, and a fixed buffer
     run_bytes: int
     leaf_bytes: int
     update_ns: float
@@ -39,6 +41,7 @@ def estimate(experiment: Experiment) -> Costs:
     products = experiment.q.features.products(env.num_actions)
     evaluations = experiment.leaves_per_step + 3 * experiment.batch_size + experiment.plays
     return Costs(
+        shared_bytes=sum(x.nbytes for x in jax.tree.leaves(experiment) if eqx.is_array(x)),
         # A checkpoint holds a second copy while it is written.
         run_bytes=2 * kept + block,
         leaf_bytes=3 * pair + number * (32 + products // 8),

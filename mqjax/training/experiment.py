@@ -23,8 +23,11 @@ def check_steps(steps: int) -> int:
     return checks.count("steps", steps, "Use the number of updates.", most=MAX_STEPS)
 
 
-def check_discount(discount: ArrayLike) -> Float[Array, ""]:
-    return checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
+def check_discount(discount: ArrayLike, dtype: str = "float64") -> Float[Array, ""]:
+    checked = checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
+    if not checks.is_traced(checked) and checked.astype(dtype) == 1:
+        raise ValueError(f"discount={discount!r} rounds to 1 in {dtype}. Use dtype='float64'.")
+    return checked
 
 
 class Experiment(eqx.Module):
@@ -72,12 +75,12 @@ class Experiment(eqx.Module):
         self.rule = checks.instance("rule", rule, Rule, "one from mq.rules")
         lookahead = Lookahead() if lookahead is None else lookahead
         self.lookahead = checks.instance("lookahead", lookahead, Lookahead, "mq.Lookahead(depth)")
-        self.discount = check_discount(discount)
         self.steps = check_steps(steps)
         self.batch_size = checks.count("batch_size", batch_size, "Use 1, say.", most=MAX_BATCH)
         self.block = checks.count("block", block, "Use the default, 32.", most=MAX_BLOCK)
         self.log_points = min(checks.count("log_points", log_points, "Use 100."), self.steps)
         self.dtype = choice("dtype", getattr(dtype, "__name__", dtype), ("float32", "float64"))
+        self.discount = check_discount(discount, self.dtype)
 
         self.lookahead.check_size(env)
         self.q.check_fits(env)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from mqjax import backend, checks, layout
+from mqjax import backend, checks, layout, units
 from mqjax.arrays import cast
 from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
@@ -44,12 +44,12 @@ class Group:
                 self.optimal_q = xp.asarray(_optimal_q(experiment))
         self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
 
-        self.costs = costs.estimate(experiment)
+        self.costs = costs.estimate(self.experiment)
         budget = backend.memory_budget(memory)
-        if self.costs.run_bytes > budget:
+        if (needed := self.costs.shared_bytes + self.costs.run_bytes) > budget:
             raise ValueError(
-                f"one run needs {self.costs.run_bytes / 2**30:.3g} GiB, and each of the "
-                f"{len(backend.slots())} in flight may have {budget / 2**30:.3g} GiB. "
+                f"one run needs {units.size(needed)}, and each of the {len(backend.slots())} in "
+                f"flight may have {units.size(budget)}. "
                 "Lower buffer_size, bins or log_points, or raise memory."
             )
         self.layout = layout.for_runs(
@@ -58,7 +58,7 @@ class Group:
             experiment.q.features.is_wide,
             run_bytes=self.costs.run_bytes,
             leaf_bytes=self.costs.leaf_bytes,
-            budget=budget,
+            budget=budget - self.costs.shared_bytes,
         )
 
     def peak_bytes(self, lanes: int) -> int:
@@ -66,7 +66,8 @@ class Group:
         leaves = min(
             self.layout.room, lanes * self.experiment.leaves_per_step * self.experiment.block
         )
-        return lanes * self.costs.run_bytes + leaves * self.costs.leaf_bytes
+        shared, per_run, per_leaf, _ = self.costs
+        return shared + lanes * per_run + leaves * per_leaf
 
     def deal(self, runs: Int[np.ndarray, " runs"]) -> Int[np.ndarray, "chunks lanes"]:
         """Chunks of one shape: spare lanes repeat the last run."""
