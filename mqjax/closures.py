@@ -7,6 +7,7 @@ computes, and the arrays that it closes over become arguments.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -34,16 +35,19 @@ class Captured(eqx.Module):
     def __init__(self, function: Callable[[PyTree], Any], example: PyTree) -> None:
         traced = jax.make_jaxpr(lambda argument: jax.numpy.asarray(function(argument)))(example)
         self.constants = list(map(_as_array, traced.consts))
-        hidden = tuple(map(fingerprint, _nested_constants(traced.jaxpr)))
-        self.program = _Program(str(traced.jaxpr), hidden, traced.jaxpr)
+        # JAX remembers how it converted a NumPy array for as long as the result lives, and would
+        # miss `weights += change`. So keep only copies, and a program that takes them as arguments.
+        evaluate = partial(jax.core.eval_jaxpr, traced.jaxpr)
+        jaxpr = jax.make_jaxpr(evaluate)(self.constants, *jax.tree.leaves(example)).jaxpr
+        self.program = _Program(str(jaxpr), tuple(map(fingerprint, _nested_constants(jaxpr))), jaxpr)
 
     def __call__(self, argument: PyTree) -> Array:
-        leaves = jax.tree.leaves(argument)
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *leaves)[0]
+        operands = *self.constants, *jax.tree.leaves(argument)
+        return jax.core.eval_jaxpr(self.program.jaxpr, (), *operands)[0]
 
 
 def _as_array(constant: Any) -> Any:
-    return constant if isinstance(constant, jax.Array) else np.asarray(constant)
+    return constant if isinstance(constant, jax.Array) else np.array(constant)
 
 
 def _nested_constants(jaxpr: Jaxpr) -> Iterator[Any]:
