@@ -1,6 +1,6 @@
 """What a large sweep spends outside compiled code: python benchmarks/sweep_overhead.py
 
-10,000 runs of star are trained, resumed and loaded. Then the same is done at ten times the
+10,000 runs of star are trained, resumed and loaded. Then the same is done at a tenth of the
 steps, in a fresh process, to compare peak memory.
 """
 
@@ -56,7 +56,7 @@ def measure(steps):
 
 
 if __name__ == "__main__":
-    for steps in 200_000, 2_000_000:
+    for steps in 200_000, 20_000:
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(steps,))
         process.start()
         process.join()

@@ -39,7 +39,9 @@ class Captured(eqx.Module):
         # miss `weights += change`. So keep only copies, and a program that takes them as arguments.
         evaluate = partial(jax.core.eval_jaxpr, traced.jaxpr)
         jaxpr = jax.make_jaxpr(evaluate)(self.constants, *jax.tree.leaves(example)).jaxpr
-        self.program = _Program(str(jaxpr), tuple(map(fingerprint, _nested_constants(jaxpr))), jaxpr)
+        self.program = _Program(
+            str(jaxpr), tuple(map(fingerprint, _nested_constants(jaxpr))), jaxpr
+        )
 
     def __call__(self, argument: PyTree) -> Array:
         operands = *self.constants, *jax.tree.leaves(argument)

@@ -238,7 +238,9 @@ def test_q_sees_a_numpy_array_that_changes_in_place():
     env, table = finite(REFERENCE["problems"]["bias"]), np.zeros((2, 2))
     for value in 1, 2, 3:
         table += 1
-        assert mq.build_target(KEY, env, lambda at: jnp.asarray(table)[at], 0, 0, discount=1) == value
+        assert (
+            mq.build_target(KEY, env, lambda at: jnp.asarray(table)[at], 0, 0, discount=1) == value
+        )
 
 
 def test_a_new_lambda_with_new_weights_needs_no_compiling(compilations):

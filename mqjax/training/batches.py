@@ -13,7 +13,7 @@ from mqjax.arrays import cast, merge_axes, over, pick, take
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import State, widened
-from mqjax.features.base import Code, Weights
+from mqjax.features.base import Code, Features, Weights
 from mqjax.lookahead import Forest, Paths
 from mqjax.rules.base import PerPair
 from mqjax.training.experiment import Experiment
@@ -72,7 +72,8 @@ def prepare(
         return Forest(lookahead, env, *flat)._replace(tidy=experiment.rule.differentiates_target)
 
     def leaf_values(weights: Weights, clip: Array | None, leaves: Code) -> Array:
-        q = separately(features.values, weights, leaves)
+        values = _linear_values if experiment.rule.differentiates_target else _linear_values.fun
+        q = values(features, weights, leaves)
         return q if clip is None else jnp.clip(q, -clip, clip)
 
     def grow(states: State, actions: Array, steps: Array) -> tuple[Code, Array, Code, Paths]:
@@ -111,6 +112,25 @@ def prepare(
     return lambda position: grown(
         *(take(part, position, axis) for part, axis in zip(block, step_axes, strict=True))
     )
+
+
+@jax.custom_vjp
+def _linear_values(features: Features, weights: Weights, leaves: Code) -> Array:
+    """q is linear in the weights, so its gradient is `add`, which is far faster than autodiff."""
+    return separately(features.values, weights, leaves)
+
+
+def _gradient(inputs: tuple[Features, Weights, Code], amounts: Array) -> tuple[Any, ...]:
+    features, weights, leaves = inputs
+
+    def as_batch(x: Array, axis: int = features.batch_axis) -> Array:
+        return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+
+    code = jax.tree.map(as_batch, leaves)
+    return None, features.add(jnp.zeros_like(weights), code, as_batch(amounts, 1)), None
+
+
+_linear_values.defvjp(lambda *inputs: (_linear_values.fun(*inputs), inputs), _gradient)
 
 
 def _unflatten(nodes: Any, roots: tuple[int, ...]) -> Any:
