@@ -236,11 +236,10 @@ def test_q_sees_the_present_value_of_what_it_closes_over(make, wrapper):
 
 def test_q_sees_a_numpy_array_that_changes_in_place():
     env, table = finite(REFERENCE["problems"]["bias"]), np.zeros((2, 2))
+    q = lambda at: jnp.asarray(table)[at]  # noqa: E731
     for value in 1, 2, 3:
         table += 1
-        assert (
-            mq.build_target(KEY, env, lambda at: jnp.asarray(table)[at], 0, 0, discount=1) == value
-        )
+        assert mq.build_target(KEY, env, q, 0, 0, discount=1) == value
 
 
 def test_a_new_lambda_with_new_weights_needs_no_compiling(compilations):

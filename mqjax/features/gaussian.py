@@ -80,6 +80,9 @@ class Gaussian(ProductFeatures):
         position = (x - low) * (bins / (high - low)) - 0.5
         nearest = jnp.clip(jnp.round(position), 0, bins - 1)
         cell = jax.lax.broadcasted_iota(position.dtype, (bins, *x.shape), 0)
+        if bins == 2:  # the nearest bump is 1, so one exponential will do
+            other = jnp.exp(abs(2 * position - 1) * (-0.5 / self.width**2))
+            return jnp.where(cell == nearest, 1, other)
         return jnp.exp((cell - nearest) * (2 * position - nearest - cell) * (0.5 / self.width**2))
 
 
