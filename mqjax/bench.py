@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from mqjax.arrays import as_jax, cast
-from mqjax.assembly import Config, assemble
+from mqjax.assembly import assemble
+from mqjax.configs import Config
 from mqjax.lookahead import Lookahead
 from mqjax.sources import Buffer
 from mqjax.sweeps.grid import Grid, expand

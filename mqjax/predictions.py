@@ -5,7 +5,8 @@ from functools import lru_cache
 import pandas as pd
 
 from mqjax import exact, reports
-from mqjax.assembly import assemble, find_problem, resolve
+from mqjax.assembly import assemble
+from mqjax.configs import find_problem, resolve
 from mqjax.lookahead import Lookahead
 from mqjax.settings import Settings, parse
 

@@ -2,8 +2,8 @@
 # A one-node Slurm on loopback, for trying `mqjax sweep --slurm`. Run it as root, after
 # `apt-get install slurm-wlm munge`. It keeps all of its state in DIR and runs until stopped:
 #
-#   scripts/local_slurm.sh /tmp/slurm &
-#   export SLURM_CONF=/tmp/slurm/slurm.conf
+#   scripts/local_slurm.sh DIR &
+#   export SLURM_CONF=DIR/slurm.conf
 set -euo pipefail
 dir=$(realpath -m "${1:?usage: local_slurm.sh DIR}")
 mkdir -p "$dir"/{state,spool}

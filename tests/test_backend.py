@@ -47,3 +47,26 @@ def test_a_kernel_may_hold_constants_and_empty_arrays(size):
     table = np.arange(size + 3, dtype=np.int32)
     call = backend.Compiled(lambda index, other: (jnp.asarray(table)[index], other + 1, other))
     assert call(np.int32(2), np.ones(size))[0] == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"problem": "cartpole", "bins": 5}, {"problem": "star", "breadth": 2}],
+    ids=lambda settings: settings["problem"],
+)
+def test_the_layout_for_accelerators_gives_the_same_results(settings, monkeypatch):
+    settings = settings | {"depth": 3, "steps": 70, "log_points": 3}
+    experiment, keys = mq.experiment(settings), jax.random.split(jax.random.key(0), 5)
+    pairs = jax.vmap(experiment.env.reset)(keys), jnp.ones(5, int)
+
+    def results():
+        norms = mq.sweep(settings, memory=1)["weight_norm"]
+        targets = mq.build_targets(
+            keys[0], experiment.env, experiment.q, *pairs, depth=3, discount=0.9
+        )
+        return np.concatenate([norms, targets])
+
+    expected = results()
+    monkeypatch.setattr(backend, "on_cpu", lambda: False)
+    assert [len(task.chunk) for task in mq.plan(settings, memory=1).tasks] == [5]
+    np.testing.assert_allclose(results(), expected, rtol=1e-4)

@@ -65,6 +65,8 @@ def test_a_finite_step_follows_its_tables():
 def test_rows_off_by_rounding_are_renormalised():
     env = mq.envs.FiniteMDP(np.full((3, 1, 3), 0.3333), np.zeros((3, 1)))
     np.testing.assert_allclose(env.transitions, 1 / 3, rtol=1e-15)
+    env = mq.envs.FiniteMDP(np.full((10, 1, 10), 0.1, np.float32), np.zeros((10, 1)))
+    np.testing.assert_allclose(env.transitions, 0.1, rtol=1e-15)
 
 
 @pytest.mark.parametrize("seed", range(10))

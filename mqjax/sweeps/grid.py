@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mqjax import checks
-from mqjax.assembly import Config, find_problem, resolve
+from mqjax.configs import Config, find_problem, resolve
 from mqjax.settings import Seeds, Settings, by_name, parse, variants_of
 
 MAX_CONFIGS, MAX_ROWS = 10**5, 10**8
