@@ -113,10 +113,11 @@ def separately(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` as a unit that XLA fuses with nothing else.
 
     On CPU, XLA copies cheap producers into each of their consumers, and a loop with a reshape or
-    a concatenation fused into it no longer vectorises. `optimization_barrier` stops neither.
+    a concatenation fused into it no longer vectorises. `optimization_barrier` stops neither
+    there. Elsewhere it does, and keeps a chain of hashes from becoming one vast fusion.
     """
     if not on_cpu():
-        return function(*arguments)
+        return jax.lax.optimization_barrier(function(*arguments))
     # The metadata of a value lands on the operation that made it: here, the call.
     return set_xla_metadata(jax.jit(partial(function, *arguments))(), inlineable="false")
 

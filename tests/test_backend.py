@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import backend
+from mqjax import backend, layout
 
 pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="kernels are joined only on CPU")
 
@@ -67,6 +69,17 @@ def test_the_layout_for_accelerators_gives_the_same_results(settings, monkeypatc
         return np.concatenate([norms, targets])
 
     expected = results()
-    monkeypatch.setattr(backend, "on_cpu", lambda: False)
+    one_device = SimpleNamespace(on_cpu=lambda: False, slots=lambda: [None])
+    monkeypatch.setattr(layout, "backend", one_device)
     assert [len(task.chunk) for task in mq.plan(settings, memory=1).tasks] == [5]
     np.testing.assert_allclose(results(), expected, rtol=1e-4)
+
+
+def test_training_traces_with_the_barriers_that_accelerators_get(monkeypatch, request):
+    request.addfinalizer(jax.clear_caches)  # later tests must not find these traces
+    monkeypatch.setattr(backend, "on_cpu", lambda: False)
+    monkeypatch.setattr(backend, "memory_budget", lambda total: 2**30)
+    experiment = mq.experiment({"problem": "cartpole", "rule": "greedy-gq", "depth": 2})
+    keys = jax.random.split(jax.random.key(0), 3)
+    program = jax.make_jaxpr(jax.vmap(lambda key: mq.train(key, experiment).q.weights))(keys)
+    assert "optimization_barrier" in str(program) and program.out_avals[0].shape == (3, 2, 16)
