@@ -101,8 +101,9 @@ def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
         return name in results and bool(results[column].notna().all())
 
     available = [name for name in METRICS if reported(name)]
-    if metric is None or choice("metric", metric, METRICS) in available:
-        return available[0] if metric is None else choice("metric", metric, METRICS)
+    chosen = available[0] if metric is None else choice("metric", metric, METRICS)
+    if chosen in available:
+        return chosen
     raise ValueError(
         f"metric={metric!r} is missing from runs of {results['problem'].iloc[0]}. "
         f"Leave those out, or use one of: {', '.join(available)}."

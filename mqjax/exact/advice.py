@@ -3,7 +3,7 @@
 from mqjax.exact import guarantees
 from mqjax.exact.fixed_points import FixedPoint
 from mqjax.exact.model import SMALL, Model
-from mqjax.exact.sampled import sampled_limit
+from mqjax.exact.sampled import can_be_biased, sampled_limit
 from mqjax.lookahead import Lookahead
 
 _QUICK_CALLS = 10**6  # for a tree at every pair, beyond which the bias is not worked out unasked
@@ -55,7 +55,7 @@ def advise(model: Model, points: list[FixedPoint], least_eta: float) -> list[str
 def _describe(model: Model, point: FixedPoint) -> str:
     calls = Lookahead(point.depth).simulator_calls(model.env)
     text = f"depth {point.depth}, eta {point.eta:g}, with error {point.error:.4g}"
-    if point.depth > 1 and model.shape[1] > 1 and not model.env.deterministic:
+    if can_be_biased(model, point.depth):
         quick = calls * model.mu.size <= _QUICK_CALLS and model.shape[0] <= SMALL
         limit = sampled_limit(model, point.depth, 1, point.eta) if quick else None
         text += " at large breadth" + (f" and {limit.error:.4g} at breadth 1" if limit else "")

@@ -84,8 +84,8 @@ class Equation(NamedTuple):
 
     def _solve(self, policies: Policies) -> tuple[np.ndarray, bool]:
         """The solution of one piece, or its best attempt; and whether there are many."""
-        model, (states, actions) = self.model, self.model.shape
-        first, *later = (np.arange(states) * actions + policy for policy in policies)
+        model, states = self.model, self.model.shape[0]
+        first, *later = _pairs_taken(model, policies)
         earned = np.zeros(states)
         for taken in later:
             earned = (model.rewards + model.discount * (model.P @ earned))[taken]
@@ -101,8 +101,14 @@ class Equation(NamedTuple):
 
 def slope(model: Model, policies: Policies) -> Matrix:
     """The derivative of X'D Hⁿ(Xw) by w, under these policies."""
-    first, *later = (np.arange(len(policy)) * model.shape[1] + policy for policy in policies)
+    first, *later = _pairs_taken(model, policies)
     return _carried(model, later, model.X[first])
+
+
+def _pairs_taken(model: Model, policies: Policies) -> list[np.ndarray]:
+    """For each level, the row of X and of P that each state's action picks."""
+    states, actions = model.shape
+    return [np.arange(states) * actions + policy for policy in policies]
 
 
 def _carried(model: Model, rows: list[np.ndarray], leaves: Matrix | None) -> Matrix:

@@ -75,6 +75,11 @@ def target_moments(model: Model, q: Any, depth: int, breadth: int = 1, seed: int
     return Moments(samples.mean(-1), variance, np.sqrt(variance / draws), "sampled")
 
 
+def can_be_biased(model: Model, depth: int) -> bool:
+    """Bias comes from a max over several actions, each valued by random draws."""
+    return depth > 1 and model.shape[1] > 1 and not model.env.deterministic
+
+
 def bias_bound(model: Model, q: Any, depth: int, breadth: int = 1) -> float:
     """B, with 0 ≤ E τ_n − Hⁿq ≤ B. It shrinks as 1 / √m."""
     deviations = (
@@ -90,8 +95,7 @@ def sampled_limit(model: Model, depth: int, breadth: int = 1, eta: float = 0.0) 
     point = fixed_point(model, depth, eta)
     if point.weights is None or point.q is None:
         return None
-    # A max over one action, or over certain outcomes, adds no bias.
-    if depth == 1 or model.shape[1] == 1 or model.env.deterministic:
+    if not can_be_biased(model, depth):
         return Limit(point.q, model.error(point.q), 0 * point.q, "exact", 0.0)
 
     sampled = not _affordable_atoms(model, depth, breadth)
