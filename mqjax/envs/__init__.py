@@ -1,10 +1,12 @@
 """Environments as pure functions."""
 
 from mqjax.envs.acrobot import Acrobot, AcrobotState
+from mqjax.envs.adapter import Gymnax
 from mqjax.envs.base import Environment
 from mqjax.envs.cartpole import CartPole, CartPoleState
 from mqjax.envs.finite import FiniteMDP
-from mqjax.spelling import choice
+from mqjax.envs.garnet import random_mdp
+from mqjax.envs.registry import ids, make
 
 __all__ = [
     "Acrobot",
@@ -13,12 +15,8 @@ __all__ = [
     "CartPoleState",
     "Environment",
     "FiniteMDP",
+    "Gymnax",
+    "ids",
     "make",
+    "random_mdp",
 ]
-
-_BY_ID: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot-v1": Acrobot}
-
-
-def make(name: str) -> CartPole | Acrobot:
-    """The environment with this gymnasium id."""
-    return _BY_ID[choice("environment", name, _BY_ID)]()

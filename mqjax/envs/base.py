@@ -64,11 +64,12 @@ def simulate(env: Any, stream: Stream, state: State, action: ArrayLike) -> Trans
             raise ValueError(
                 f"env.step returned a {name} of shape {list(jnp.shape(value))}. Return a scalar."
             )
-    after = jax.tree.map(_like, state, after)
+    after = jax.tree.map(like, state, after)
     return after, jnp.asarray(reward), jnp.asarray(terminated, bool)
 
 
-def _like(old: Array, new: ArrayLike) -> Array:
+def like(old: Array, new: ArrayLike) -> Array:
+    """`new`, with the dtype of the field of a state that it replaces."""
     new = jnp.asarray(new)
     if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
         raise ValueError(

@@ -1,0 +1,79 @@
+"""Other people's JAX code, read as a jaxpr: to speed it up, and to prove things about it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import PyTree
+
+from mqjax.backend import fingerprint
+from mqjax.envs.trigonometry import sincos
+
+
+class Program:
+    """`function`, traced once. It computes in the dtypes of that trace, in either JAX mode."""
+
+    def __init__(self, function: Callable[..., Any], *examples: PyTree) -> None:
+        self._jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+        self._examples = examples
+        self.run = jax.jit(self._run)
+
+    def _run(self, *arguments: PyTree) -> PyTree:
+        inputs = jax.tree.map(_converted, arguments, self._examples)
+        return self._interpret(inputs, lambda value: value, _compute)
+
+    def formulas(self, *names: str) -> PyTree:
+        """A digest of how each result follows from the arguments, which are known by `names`.
+
+        Results with equal digests are equal. So a result ignores an argument if its digest
+        survives a change of that argument's name.
+        """
+        inputs = [
+            [f"{name} {index}" for index in range(len(jax.tree.leaves(example)))]
+            for name, example in zip(names, self._examples, strict=True)
+        ]
+        return self._interpret(inputs, lambda value: repr(fingerprint(value)), _digest)
+
+    def _interpret(self, inputs: PyTree, constant: Callable, apply: Callable) -> PyTree:
+        def call(closed: core.ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
+            jaxpr = closed.jaxpr
+            known = dict(zip(jaxpr.invars, arguments, strict=True))
+            known.update(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
+
+            def read(atom: Any) -> Any:
+                is_literal = isinstance(atom, core.Literal)
+                return (
+                    constant(np.asarray(atom.val, atom.aval.dtype)) if is_literal else known[atom]
+                )
+
+            for equation in jaxpr.eqns:
+                operands = list(map(read, equation.invars))
+                is_jit = equation.primitive.name == "jit"
+                inner = equation.params.get("jaxpr" if is_jit else "call_jaxpr")
+                results = call(inner, operands) if inner else apply(equation, operands)
+                known.update(zip(equation.outvars, results, strict=True))
+            return list(map(read, jaxpr.outvars))
+
+        return jax.tree.structure(self.shapes).unflatten(call(self._jaxpr, jax.tree.leaves(inputs)))
+
+
+def _converted(value: Any, example: Any) -> Any:
+    return value if getattr(value, "dtype", None) == example.dtype else value.astype(example.dtype)
+
+
+def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    primitive = equation.primitive
+    if primitive.name in ("sin", "cos"):
+        return [sincos(jnp.asarray(operands[0]))[primitive.name == "cos"]]
+    results = primitive.bind(*operands, **equation.params)
+    return results if primitive.multiple_results else [results]
+
+
+def _digest(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    if equation.primitive.name == "stop_gradient":
+        return operands
+    text = f"{equation.primitive.name} {equation.params} {operands}"
+    return [hash(f"{text} {index}") for index in range(len(equation.outvars))]

@@ -1,0 +1,146 @@
+"""Environments by id. gymnasium and gymnax are imported only for an id that needs them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mqjax import checks
+from mqjax.envs.acrobot import Acrobot
+from mqjax.envs.adapter import DOWNLOADS, Gymnax
+from mqjax.envs.cartpole import CartPole
+from mqjax.envs.finite import FiniteMDP
+from mqjax.envs.garnet import random_mdp
+from mqjax.envs.toy_text import from_table
+from mqjax.spelling import choice
+
+_NATIVE: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot-v1": Acrobot}
+_TABLES = "FrozenLakeEnv", "CliffWalkingEnv", "TaxiEnv"
+_MNIST = "MNISTBandit-bsuite"
+
+
+def ids() -> list[str]:
+    """Every id that `make` takes. Those with continuous actions need `actions=` as well."""
+    return list(dict(_makers()))
+
+
+def make(name: str, /, **parameters: Any) -> Any:
+    """The environment with this id, in any letter case.
+
+    `parameters` are a gymnax environment's `EnvParams` fields, its constructor's arguments or
+    `actions`; a toy-text environment's arguments; or, for "random", those of `random_mdp`.
+    """
+    spelt = str(name).strip().lower()
+    if spelt == _MNIST.lower():
+        raise ValueError(DOWNLOADS)
+    for known, maker in _makers():
+        if known.lower() == spelt:
+            return maker(known, parameters)
+    return make(choice("environment", name, ids()))
+
+
+def _makers() -> Iterator[tuple[str, Callable[[str, dict[str, Any]], Any]]]:
+    """Each id with its maker, lazily and the cheapest imports first."""
+    yield from dict.fromkeys(_NATIVE, _native).items()
+    yield "random", _random
+
+    import gymnasium
+
+    for name, spec in gymnasium.registry.items():
+        if str(spec.entry_point).endswith(_TABLES):
+            yield name, _toy_text
+
+    import gymnax
+
+    yield from (
+        (name, _gymnax) for name in gymnax.registered_envs if name not in {*_NATIVE, _MNIST}
+    )
+
+
+def _native(name: str, parameters: dict[str, Any]) -> CartPole | Acrobot | Gymnax:
+    native = _NATIVE[name]
+    return _gymnax(name, parameters, (native.low, native.high)) if parameters else native()
+
+
+def _random(name: str, parameters: dict[str, Any]) -> FiniteMDP:
+    return random_mdp(**_spelt(name, parameters, _arguments(random_mdp)))
+
+
+def _toy_text(name: str, parameters: dict[str, Any]) -> FiniteMDP:
+    import gymnasium
+    from gymnasium.envs.registration import load_env_creator
+
+    spec = gymnasium.spec(name)
+    creator = load_env_creator(str(spec.entry_point))
+    given = spec.kwargs | _spelt(name, parameters, [*_arguments(creator), "max_episode_steps"])
+    if given.get("fickle_passenger"):
+        raise ValueError(
+            f"fickle_passenger={given['fickle_passenger']!r} is not in Taxi's table: it acts on "
+            "a hidden state. Leave it out."
+        )
+    if given.get("map_name", "") is None and given.get("desc") is None:
+        raise ValueError("map_name=None draws a new map every time. Pass one as desc=[...].")
+    limit = given.pop("max_episode_steps", spec.max_episode_steps)
+    if limit is not None:
+        limit = checks.count("max_episode_steps", limit, "Use None for no limit.")
+    with _blaming(name, parameters):
+        return from_table(creator(**given), limit)
+
+
+def _gymnax(name: str, parameters: dict[str, Any], ranges: Any = None) -> Gymnax:
+    import gymnax
+
+    env, params = gymnax.make(name)
+    fields = [field.name for field in dataclasses.fields(params)]
+    given = _spelt(name, parameters, [*fields, *_arguments(type(env)), "actions"])
+    actions = given.pop("actions", None)
+    changes = {
+        field: _as_field(field, given.pop(field), getattr(params, field))
+        for field in fields
+        if field in given
+    }
+    with _blaming(name, parameters):
+        if given:
+            env, params = gymnax.make(name, **given)
+        return Gymnax(env, dataclasses.replace(params, **changes), actions=actions, ranges=ranges)
+
+
+def _arguments(function: Callable[..., Any]) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name != "render_mode"]
+
+
+def _spelt(name: str, parameters: dict[str, Any], valid: list[str]) -> dict[str, Any]:
+    return {choice(f"{name} parameter", key, valid): value for key, value in parameters.items()}
+
+
+def _as_field(field: str, value: Any, default: Any) -> Any:
+    """`value` with the type of `default`, since gymnax's code does not mix 1 with 1.0."""
+    fix = f"The default is {default}."
+    if field == "max_steps_in_episode":
+        return type(default)(checks.count(field, value, fix, most=2**31 - 1))
+    if isinstance(default, bool):
+        return checks.instance(field, value, bool, "true or false")
+    if isinstance(default, int):
+        return checks.count(field, value, fix, least=0)
+    if isinstance(default, float):
+        return float(checks.scalar(field, value, "(-inf, inf)", fix))
+    if np.ndim(default):
+        return jnp.asarray(checks.finite_array(field, value), jnp.result_type(default))
+    return value
+
+
+@contextmanager
+def _blaming(name: str, parameters: dict[str, Any]) -> Iterator[None]:
+    """Turn whatever a library raises on a bad value into a ValueError."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError) as error:
+        if not parameters:
+            raise
+        raise ValueError(
+            f"{name} does not run with {parameters} ({error!r}). Use values that it documents."
+        ) from error
