@@ -4,6 +4,7 @@ from mqjax.envs.acrobot import Acrobot, AcrobotState
 from mqjax.envs.adapter import Gymnax
 from mqjax.envs.base import Environment
 from mqjax.envs.cartpole import CartPole, CartPoleState
+from mqjax.envs.check import check_env
 from mqjax.envs.finite import FiniteMDP
 from mqjax.envs.garnet import random_mdp
 from mqjax.envs.registry import ids, make
@@ -16,6 +17,7 @@ __all__ = [
     "Environment",
     "FiniteMDP",
     "Gymnax",
+    "check_env",
     "ids",
     "make",
     "random_mdp",

@@ -77,9 +77,7 @@ class Gymnax(eqx.Module):
         self.time_limit = int(params.max_steps_in_episode)
 
         _, step, observe = self._programs()
-        ignores_key = jax.tree.leaves(step.formulas(*"abc")) == jax.tree.leaves(
-            step.formulas(*"xbc")
-        )
+        ignores_key = step.formulas("a key") == step.formulas("another")
         self.deterministic = ignores_key or _holds(_DETERMINISTIC, known, params)
         is_vector = isinstance(space, spaces.Box) and observe.shapes.ndim == 1
         is_bounded = is_vector and not _holds(_STRAYS, known, params)
@@ -145,7 +143,7 @@ def _grid(name: str, space: Any, actions: Any) -> np.ndarray | None:
         return None
     checks.instance(f"{name}.action_space", space, spaces.Box, "Discrete or Box actions")
     low, high = (np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high))
-    rows = np.float64([low, (low + high) / 2, high]).round(6)
+    rows = np.array([low, (low + high) / 2, high], float).round(6)
     fix = f"Give a grid such as actions={(rows.ravel() if low.size == 1 else rows).tolist()}."
     if actions is None:
         raise ValueError(f"{name} has continuous actions, and Q-learning needs a finite set. {fix}")

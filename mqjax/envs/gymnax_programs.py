@@ -96,12 +96,12 @@ def _trace(source: Source) -> Programs:
         return env.observe(key, state, None, params)
 
     def both_ways(key: Array, other: Array, state: State, action: Array) -> list[Any]:
-        results = env.reset_env(key, params), advance(key, state, action)
-        return [(seen, recompute(other, after)) for seen, after, *_ in results]
+        seen, states = zip(env.reset_env(key, params), advance(key, state, action)[:2], strict=True)
+        return [seen, [recompute(other, state) for state in states]]
 
     try:
-        pairs = Program(both_ways, key, key, state, action).formulas(*"abcd")
-        keep = any(jax.tree.leaves(seen) != jax.tree.leaves(again) for seen, again in pairs)
+        formulas = Program(both_ways, key, key, state, action).formulas()
+        keep = formulas != 2 * formulas[: len(formulas) // 2]  # the two halves differ
     except (NotImplementedError, TypeError):  # `observe` is missing, or needs the action
         keep = True
 

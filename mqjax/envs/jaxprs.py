@@ -1,5 +1,6 @@
 """Other people's JAX code, read as a jaxpr: to speed it up, and to prove things about it."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,21 +24,19 @@ class Program:
 
     def _run(self, *arguments: PyTree) -> PyTree:
         inputs = jax.tree.map(_converted, arguments, self._examples)
-        return self._interpret(inputs, lambda value: value, _compute)
+        results = self._interpret(jax.tree.leaves(inputs), lambda value: value, _compute)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
-    def formulas(self, *names: str) -> PyTree:
-        """A digest of how each result follows from the arguments, which are known by `names`.
+    def formulas(self, first: str = "") -> tuple[Any, ...]:
+        """A digest of how each array of the result follows from the arguments.
 
-        Results with equal digests are equal. So a result ignores an argument if its digest
-        survives a change of that argument's name.
+        Arrays with equal digests are equal. `first` is a name for the first argument: an array
+        ignores that argument if its digest is the same under two names.
         """
-        inputs = [
-            [f"{name} {index}" for index in range(len(jax.tree.leaves(example)))]
-            for name, example in zip(names, self._examples, strict=True)
-        ]
-        return self._interpret(inputs, lambda value: repr(fingerprint(value)), _digest)
+        names = [first, *map(str, range(1, len(self._jaxpr.in_avals)))]
+        return tuple(self._interpret(names, lambda value: repr(fingerprint(value)), _digest))
 
-    def _interpret(self, inputs: PyTree, constant: Callable, apply: Callable) -> PyTree:
+    def _interpret(self, inputs: list[Any], constant: Callable, apply: Callable) -> list[Any]:
         def call(closed: core.ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
             jaxpr = closed.jaxpr
             known = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -57,11 +56,11 @@ class Program:
                 known.update(zip(equation.outvars, results, strict=True))
             return list(map(read, jaxpr.outvars))
 
-        return jax.tree.structure(self.shapes).unflatten(call(self._jaxpr, jax.tree.leaves(inputs)))
+        return call(self._jaxpr, inputs)
 
 
 def _converted(value: Any, example: Any) -> Any:
-    return value if getattr(value, "dtype", None) == example.dtype else value.astype(example.dtype)
+    return value if value.dtype == example.dtype else value.astype(example.dtype)
 
 
 def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
@@ -75,5 +74,6 @@ def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 def _digest(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if equation.primitive.name == "stop_gradient":
         return operands
-    text = f"{equation.primitive.name} {equation.params} {operands}"
+    # Each trace makes its own function objects, and their text has their addresses.
+    text = re.sub("0x[0-9a-f]+", "", f"{equation.primitive.name} {equation.params} {operands}")
     return [hash(f"{text} {index}") for index in range(len(equation.outvars))]
