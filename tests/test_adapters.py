@@ -18,7 +18,7 @@ import mqjax as mq
 from mqjax.arrays import cast
 from mqjax.envs import Gymnax, make, random_mdp
 
-pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("error")
 
 KEY = jax.random.key(0)
 PLANE = [[0.1, 0.0], [0.0, -0.1], [0.05, 0.05]]
@@ -111,6 +111,12 @@ def test_code_that_assumes_32_bits_gives_the_same_steps_in_64(name):
     expected = quick_jit(jax.vmap(partial(one_step, make(name))))(keys)
     with jax.enable_x64(True):
         assert_agree(quick_jit(jax.vmap(partial(one_step, make(name))))(keys), expected, 0)
+
+
+def test_an_environment_can_be_made_in_64_bit_mode_and_inside_jit():
+    with jax.enable_x64(True):
+        *_, seen = quick_jit(lambda key: one_step(make("DiscountingChain-bsuite"), key))(KEY)
+    np.testing.assert_allclose(seen, [0, 0.01], rtol=1e-6)
 
 
 def test_an_observation_is_stored_only_if_it_cannot_be_recomputed():

@@ -134,7 +134,6 @@ SOUND = {
 def test_a_planted_fault_is_named(message):
     with pytest.raises(ValueError, match=message) as error:
         check_env(FAULTS[message])
-    # Restarting also claims to be deterministic, which holds in every live state.
     assert str(error.value).count("\n- ") == 1
 
 

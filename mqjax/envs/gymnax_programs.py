@@ -79,11 +79,7 @@ def canonical(tree: PyTree) -> PyTree:
 
 
 def _trace(source: Source) -> Programs:
-    env, params = copy.copy(source.env), source.params
-    # An environment that was made in 64-bit mode holds 64-bit tables.
-    with jax.core.eval_context():
-        tables = {name: x for name, x in vars(env).items() if isinstance(x, jax.Array)}
-        vars(env).update(jax.tree.map(_narrowed, tables))
+    env, params = _narrowed(source.env), _narrowed(source.params)
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     action = jax.ShapeDtypeStruct((), jnp.result_type(int))
     state = jax.eval_shape(lambda key: canonical(env.reset_env(key, params)[1]), key)
@@ -122,9 +118,14 @@ def _trace(source: Source) -> Programs:
     return Programs(start, Program(step, key, start.shapes, action), Program(observe, start.shapes))
 
 
-def _narrowed(table: Array) -> Array:
-    is_key = jnp.issubdtype(table.dtype, jax.dtypes.prng_key)
-    return table if is_key else jnp.asarray(np.asarray(table))
+def _narrowed(holder: Any) -> Any:
+    """A copy that suits the present mode: what was made in 64-bit mode holds 64-bit tables."""
+    result = copy.copy(holder)
+    with jax.core.eval_context():
+        for name, value in vars(holder).items():
+            if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.number):
+                vars(result)[name] = jnp.asarray(np.asarray(value))
+    return result
 
 
 def _only_out_of_time(env: Any, state: State, params: Any) -> Bool[Array, ""]:

@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 from jaxtyping import PyTree
 
 from mqjax.backend import fingerprint
 from mqjax.envs.trigonometry import sincos
+
+# Up to here, selecting over a whole array beats a scatter, which also splits the kernel.
+_FEW_ELEMENTS = 512
 
 
 class Program:
@@ -63,10 +69,26 @@ def _converted(value: Any, example: Any) -> Any:
     return value if value.dtype == example.dtype else value.astype(example.dtype)
 
 
+def _sets_one_of_few(equation: core.JaxprEqn) -> bool:
+    avals: list[Any] = [atom.aval for atom in equation.invars]
+    array, _, value = avals
+    drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    return drops and value.shape == () and array.size <= _FEW_ELEMENTS
+
+
 def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    """One operation, in a form that XLA vectorises if there is one."""
     primitive = equation.primitive
     if primitive.name in ("sin", "cos"):
         return [sincos(jnp.asarray(operands[0]))[primitive.name == "cos"]]
+    if primitive.name == "scatter" and _sets_one_of_few(equation):
+        array, place, value = operands
+        axes = equation.params["dimension_numbers"].scatter_dims_to_operand_dims
+        hits = (
+            lax.broadcasted_iota(place.dtype, array.shape, axis) == place[i]
+            for i, axis in enumerate(axes)
+        )
+        return [jnp.where(reduce(and_, hits, True), value, array)]
     results = primitive.bind(*operands, **equation.params)
     return results if primitive.multiple_results else [results]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -39,7 +40,8 @@ def make(name: str, /, **parameters: Any) -> Any:
         raise ValueError(DOWNLOADS)
     for known, maker in _makers():
         if known.lower() == spelt:
-            return maker(known, parameters)
+            with jax.core.eval_context():  # constructors read their arrays, even inside a jit
+                return maker(known, parameters)
     return make(choice("environment", name, ids()))
 
 
