@@ -17,6 +17,7 @@ from oracles import REFERENCE
 import mqjax as mq
 from mqjax.arrays import cast
 from mqjax.envs import Gymnax, make, random_mdp
+from mqjax.envs.trials import QUICKLY
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -29,7 +30,7 @@ GRIDS = {
 }
 GYMNAX = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
 TOY_TEXT = [name for name in mq.envs.ids() if name not in [*GYMNAX, "random"]]
-quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+quick_jit = partial(jax.jit, compiler_options=QUICKLY)
 
 
 def made(name, **parameters):

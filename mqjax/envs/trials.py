@@ -14,7 +14,9 @@ from mqjax.envs.base import first_state, like
 
 _RUNS = 32
 # Compiling takes far longer than playing.
-_QUICKLY = {"xla_backend_optimization_level": 0}
+QUICKLY = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # XLA refuses an option that it has dropped
+    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 class Play(NamedTuple):
@@ -96,7 +98,7 @@ def _play_twice(env: Any) -> list[Play]:
     # Each run favours its own actions, which reaches further than a uniform walk.
     tastes = rng.dirichlet(np.ones(env.num_actions), _RUNS)
     actions = np.array([rng.choice(len(taste), steps, p=taste) for taste in tastes], np.int32)
-    play = jax.jit(jax.vmap(run), compiler_options=_QUICKLY)
+    play = jax.jit(jax.vmap(run), compiler_options=QUICKLY)
     return [Play._make(np.concatenate(np.asarray(x)) for x in play(seeds, actions)) for _ in "12"]
 
 
