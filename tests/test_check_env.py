@@ -153,3 +153,8 @@ def test_the_environment_is_left_as_it_was():
     with pytest.raises(ValueError, match="impure"):
         check_env(env)
     assert env.calls == 0
+
+
+def test_a_class_is_not_an_environment():
+    with pytest.raises(ValueError, match=r"Pass an instance: Corridor\(\)"):
+        check_env(Corridor)

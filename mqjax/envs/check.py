@@ -46,6 +46,8 @@ def check_env(env: Any) -> None:
     It traces the code, then plays random episodes. Code that cannot be traced is not played,
     so fixing one fault may reveal another.
     """
+    if isinstance(env, type):
+        raise ValueError(f"env={env.__name__} is a class. Pass an instance: {env.__name__}().")
     report = _Report()
     report.attempt(check_interface, env)
     if getattr(env, "time_limit", None) is not None:
