@@ -5,14 +5,14 @@ out. mqjax is timed through its public functions, with their checks and metrics.
 """
 
 import argparse
-import math
 import sys
-import time
 from typing import NamedTuple
 
+import dqn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import timing
 from peers import lanes_jax, plain_jax, scalar_numba
 from peers.tasks import DISCOUNT, TASKS, sample_inputs
 
@@ -20,7 +20,6 @@ import mqjax as mq
 
 PEERS = {"plain": plain_jax, "lanes": lanes_jax, "numba": scalar_numba}
 STATES = {"cartpole": mq.envs.CartPoleState, "acrobot": mq.envs.AcrobotState}
-SLOW_PEER_SECONDS = 2  # a call this long is timed only once
 
 
 class Row(NamedTuple):
@@ -56,6 +55,11 @@ ROWS = {
     "L4": Row("acrobot", 4, 4, seeds=16, steps=1000),
     "L5": Row("acrobot", 4, 1, seeds=16, steps=5000),
 }
+GPU_ROWS = {
+    "G1": Row("cartpole", 2, 4, seeds=4096, steps=2000),
+    "G2": Row("acrobot", 4, 4, seeds=4096, steps=200),
+}
+DQN_ROWS = {"D1": (1, 5000), "D2": (16, 2000)}  # seeds and steps
 
 
 def target_calls(row, peers):
@@ -84,51 +88,66 @@ def training_calls(row, peers):
     return calls | {"mqjax": lambda: mq.train(keys, experiment).q.weights}
 
 
-def race(row, peers, rounds):
-    """Nanoseconds per unit of work, by contestant."""
-    calls = (target_calls if row.roots else training_calls)(row, peers)
+def check_targets(calls):
     results = {name: np.asarray(call()) for name, call in calls.items()}
-    if row.roots:
-        for name, result in results.items():
-            # Rounding can tip a rare leaf over the edge of termination.
-            agreement = np.isclose(result, results["mqjax"], atol=1e-3).mean()
-            assert agreement > 0.999, f"{name} agrees on only {agreement:.2%} of the targets"
-    best = dict.fromkeys(calls, math.inf)
-    for turn in range(rounds):
-        for name, call in calls.items():
-            if turn < 1 or best[name] < SLOW_PEER_SECONDS:
-                start = time.perf_counter()
-                jax.block_until_ready(call())
-                best[name] = min(best[name], time.perf_counter() - start)
-                time.sleep(0.02)  # let its threads stop spinning
-    return {name: 1e9 * seconds / row.units for name, seconds in best.items()}
+    for name, result in results.items():
+        # Rounding can tip a rare leaf over the edge of termination.
+        agreement = np.isclose(result, results["mqjax"], atol=1e-3).mean()
+        assert agreement > 0.999, f"{name} agrees on only {agreement:.2%} of the targets"
+
+
+def check_training(row, peers, calls):
+    """The draws differ, so compare the targets, and then what was learned, over the seeds."""
+    check_targets(target_calls(row._replace(roots=256), peers))
+    results = {name: jax.device_get(call()) for name, call in calls.items()}
+    norms = np.linalg.norm(results["mqjax"].reshape(row.seeds, -1), axis=1)
+    if "plain" in results:
+        theirs = np.linalg.norm(results["plain"].reshape(row.seeds, -1), axis=1)
+        assert abs(np.median(theirs) / np.median(norms) - 1) < 0.15, "plain learns other weights"
+
+
+def cells(times, units, peers):
+    ours = times["mqjax"]
+    others = (f"{1e9 * times[peer] / units:,.0f} ({times[peer] / ours:.1f}×)" for peer in peers)
+    return f"{1e9 * ours / units:,.1f}", *others
 
 
 def main():
+    known = ROWS | GPU_ROWS | DQN_ROWS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--rejax", metavar="PYTHON", help="of an environment with rejax, for D rows"
+    )
     options = parser.parse_args()
-    if unknown := set(options.rows) - ROWS.keys():
-        parser.error(f"no row named {', '.join(unknown)}; use {', '.join(ROWS)}")
+    names = options.rows or [*ROWS, *(DQN_ROWS if options.rejax else ())]
+    if unknown := set(names) - known.keys():
+        parser.error(f"no row named {', '.join(unknown)}; use {', '.join(known)}")
+    if DQN_ROWS.keys() & names and not options.rejax:
+        parser.error("D rows need --rejax; `make benchmark` sets that up")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}", file=sys.stderr)
-    print("| Row | Work | Unit | mqjax | " + " | ".join(options.peers) + " |")
-    print("|---" * (4 + len(options.peers)) + "|")
-    for name in options.rows or ROWS:
-        row = ROWS[name]
-        times = race(row, options.peers, options.rounds)
-        peers = (
-            f"{times[peer]:,.0f} ({times[peer] / times['mqjax']:.1f}×)" for peer in options.peers
-        )
-        cells = (
-            name,
-            str(row),
-            "ns/leaf" if row.roots else "ns/update",
-            f"{times['mqjax']:,.1f}",
-            *peers,
-        )
-        print("| " + " | ".join(cells) + " |", flush=True)
+
+    timing.heading("Row", "Work", "Unit", "mqjax", *options.peers)
+    for name, row in ((name, known[name]) for name in names if name not in DQN_ROWS):
+        if row.roots:
+            check_targets(calls := target_calls(row, options.peers))
+        else:
+            check_training(row, options.peers, calls := training_calls(row, options.peers))
+        times, unit = timing.best_times(calls, options.rounds), "leaf" if row.roots else "update"
+        timing.row(name, row, f"ns/{unit}", *cells(times, row.units, options.peers))
+
+    if dqn_names := [name for name in names if name in DQN_ROWS]:
+        print()
+        timing.heading("Row", "Work", "Unit", "mqjax", "rejax")
+    for name in dqn_names:
+        seeds, steps = DQN_ROWS[name]
+        with dqn.calls(options.rejax, seeds, steps) as calls:
+            calls["mqjax"]()
+            times = timing.best_times(calls, options.rounds)
+        work = f"DQN on CartPole, {seeds} seeds"
+        timing.row(name, work, "ns/update", *cells(times, seeds * steps, ["rejax"]))
 
 
 if __name__ == "__main__":

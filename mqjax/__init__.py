@@ -7,10 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mqjax import envs, exact, features, plots, rules, sources
+    from mqjax import envs, exact, features, models, plots, rules, sources
     from mqjax.assembly import experiment
+    from mqjax.envs import check_env
+    from mqjax.evaluation import act, evaluate
     from mqjax.lookahead import Lookahead
-    from mqjax.q_functions import LinearQ
+    from mqjax.problems import Problem
+    from mqjax.q_files import load_q, save_q
+    from mqjax.q_functions import LinearQ, NetworkQ
     from mqjax.reports import compare, summarize
     from mqjax.rules import Decaying, QLearning
     from mqjax.settings import read_settings
@@ -26,21 +30,29 @@ __all__ = [
     "Experiment",
     "LinearQ",
     "Lookahead",
+    "NetworkQ",
+    "Problem",
     "QLearning",
     "Run",
+    "act",
     "build_target",
     "build_targets",
+    "check_env",
     "compare",
     "envs",
+    "evaluate",
     "exact",
     "experiment",
     "features",
     "load",
+    "load_q",
     "load_weights",
+    "models",
     "plan",
     "plots",
     "read_settings",
     "rules",
+    "save_q",
     "sources",
     "summarize",
     "sweep",
@@ -52,16 +64,23 @@ _HOMES = {
     "Experiment": "training.experiment",
     "LinearQ": "q_functions",
     "Lookahead": "lookahead",
+    "NetworkQ": "q_functions",
+    "Problem": "problems",
     "QLearning": "rules",
     "Run": "training.runner",
+    "act": "evaluation",
     "build_target": "targets",
     "build_targets": "targets",
+    "check_env": "envs",
     "compare": "reports",
+    "evaluate": "evaluation",
     "experiment": "assembly",
     "load": "sweeps.store",
+    "load_q": "q_files",
     "load_weights": "sweeps.store",
     "plan": "sweeps.planning",
     "read_settings": "settings",
+    "save_q": "q_files",
     "summarize": "reports",
     "sweep": "sweeps.run",
     "train": "training.runner",

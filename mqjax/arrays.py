@@ -4,19 +4,23 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from mqjax.backend import separately
+from mqjax.backend import on_cpu, separately
+
+T = TypeVar("T")
 
 # Up to here, one select per row beats a gather, which CPUs do an element at a time.
 FEW_ROWS = 16
+_RANKED_IN_PAIRS = 128  # rows up to which comparing every pair, in vectors, beats sorting
 
 
 def total(terms: Iterable[Array]) -> Array:
@@ -43,7 +47,9 @@ def _over_rows(array: Array, initial: float, operation: Callable[..., Array]) ->
     if len(array) == 1:
         return array[0]
     window = (len(array),) + (1,) * (array.ndim - 1)
-    return lax.reduce_window(array, initial, operation, window, window, "VALID")[0]
+    return lax.reduce_window(
+        array, np.array(initial, array.dtype), operation, window, window, "VALID"
+    )[0]
 
 
 def lookup(table: ArrayLike, index: Int[Array, "*batch"]) -> Array:
@@ -60,6 +66,53 @@ def pick(rows: Array, index: Int[Array, "*batch"]) -> Array:
     for row in range(1, len(rows)):
         chosen = jnp.where(index == row, rows[row], chosen)
     return chosen
+
+
+def columns(table: Shaped[Array, "rows K #lanes"], index: Int[Array, "*batch lanes"]) -> Array:
+    """For each element, the column that `index` names in its own lane's table."""
+    place = table.at[:, index, jnp.arange(table.shape[-1], dtype=index.dtype)]
+    return place.get(mode="clip", wrap_negative_indices=False)
+
+
+def add_columns(
+    table: Shaped[Array, "rows K lanes"],
+    index: Int[Array, "count lanes"],
+    amounts: Shaped[Array, "rows count lanes"],
+) -> Array:
+    """Add to those columns, in place. On CPU it is a loop, since a scatter cannot be inlined."""
+    rows, count, lanes = amounts.shape
+    if not on_cpu():
+        return table.at[:, index, jnp.arange(lanes)].add(amounts)
+
+    def add_one(item: Array, lane: Array, table: Array) -> Array:
+        options, zero = {"allow_negative_indices": False}, jnp.int32(0)
+        place = zero, lax.dynamic_slice(index, (item, lane), (1, 1), **options)[0, 0], lane
+        old = lax.dynamic_slice(table, place, (rows, 1, 1), **options)
+        amount = lax.dynamic_slice(amounts, (zero, item, lane), (rows, 1, 1), **options)
+        return lax.dynamic_update_slice(table, old + amount, place, **options)
+
+    index, amounts = separately(lambda: (index.astype(jnp.int32), amounts))
+    return repeat(count, lambda item, table: repeat(lanes, partial(add_one, item), table), table)
+
+
+def repeat(count: int, body: Callable[[Array, T], T], value: T) -> T:
+    """`fori_loop` with an int32 counter in any mode, and no loop at all for one turn."""
+    if count == 1:
+        return body(jnp.int32(0), value)
+    return lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (jnp.int32(0), value), length=count)[
+        0
+    ][1]
+
+
+def best_rows(scores: Float[Array, "rows *batch"], count: int) -> Int[Array, "count *batch"]:
+    """The `count` highest rows for each element, in order; ties go to the earlier row."""
+    scores = separately(lambda: lax.stop_gradient(jnp.where(jnp.isnan(scores), jnp.inf, scores)))
+    if len(scores) > _RANKED_IN_PAIRS:
+        return jnp.moveaxis(lax.top_k(jnp.moveaxis(scores, 0, -1), count)[1], -1, 0)
+    row = lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+    ahead = jnp.where(row[:, None] < row, scores[:, None] >= scores, scores[:, None] > scores)
+    ranks = separately(sum_over_rows, ahead.astype(jnp.int32))
+    return separately(sum_over_rows, jnp.where(ranks[:, None] == row[:count], row[:, None], 0))
 
 
 def merge_axes(tree: PyTree, count: int) -> PyTree:

@@ -1,21 +1,20 @@
 """Build an experiment's parts from its settings."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from mqjax import checks, rules
-from mqjax.configs import Config, find_problem, resolve
+from mqjax import checks, models, rules
+from mqjax.configs import Config, Resolver
 from mqjax.envs import FiniteMDP
-from mqjax.features import Features, Gaussian, Table, Tabular
+from mqjax.features import Features, Function
 from mqjax.lookahead import Lookahead
-from mqjax.problems import Problem
-from mqjax.q_functions import LinearQ
+from mqjax.plugins import Plugin
+from mqjax.q_functions import LinearQ, TrainableQ, count_observations
 from mqjax.rules.base import checked_rate
-from mqjax.settings import Seeds, Settings, by_name, parse
+from mqjax.settings import Seeds, Settings, by_name, parse, read_ranges
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
 from mqjax.training.experiment import BLOCK, Experiment, check_discount
 
@@ -29,66 +28,78 @@ def experiment(settings: Mapping[str, Any]) -> Experiment:
                 f"{name}={value!r} asks for several runs. Use mq.sweep, or give mq.experiment "
                 "single values and mq.train a batch of keys."
             )
-    given = parse(Settings, values)
-    return assemble(resolve(given, *find_problem(given.problem)))
+    return assemble(Resolver()(parse(Settings, values)))
 
 
 def assemble(config: Config) -> Experiment:
-    settings, problem = config
+    settings = config.settings
     return Experiment(
-        env=(env := _environment(settings, problem)),
-        q=_q_function(settings, problem),
-        source=_source(settings, problem, env),
-        rule=_rule(settings),
-        lookahead=Lookahead(settings.depth, settings.breadth),
+        env=config.problem.env,
+        q=_q_function(config),
+        source=_source(config),
+        rule=_rule(config),
+        lookahead=Lookahead(settings.depth, settings.breadth, settings.beam, settings.estimator),
+        model=_model(config),
         discount=settings.discount,
         steps=settings.steps,
         batch_size=settings.batch_size,
         block=BLOCK if settings.block is None else settings.block,
         log_points=settings.log_points,
         dtype=settings.dtype,
+        time_limit=settings.time_limit,
+        eval_episodes=settings.eval_episodes or 0,
     )
 
 
-def dials(settings: Any) -> tuple[Any, ...]:
-    """`assemble(…).dials()`, without building the rest."""
+def dials(config: Config) -> tuple[Any, ...]:
+    """`assemble(config).dials()`, without building the rest."""
+    settings = config.settings
     exploration = [_exploration(settings)] if settings.source == "replay" else []
-    return check_discount(settings.discount, settings.dtype), _rule(settings), *exploration
+    return check_discount(settings.discount, settings.dtype), _rule(config), *exploration
 
 
-def _environment(settings: Any, problem: Problem) -> Any:
-    env = problem.env
-    if settings.time_limit in (None, env.time_limit):
-        return env
-    if isinstance(env, FiniteMDP):
-        return FiniteMDP(env.transitions, env.rewards, env.terminal, env.start, settings.time_limit)
-    return dataclasses.replace(env, time_limit=settings.time_limit)
-
-
-def _q_function(settings: Any, problem: Problem) -> LinearQ:
-    env: Any = problem.env
-    features: Features
+def _q_function(config: Config) -> TrainableQ:
+    settings, problem, env = config.settings, config.problem, config.problem.env
     longest = 1.0
-    match settings.features:
-        case "gaussian":
-            features = Gaussian(env.low, env.high, settings.bins, settings.width)
-        case "table":
-            table: Any = problem.features
-            if settings.feature_scale == "unit":
-                longest = np.linalg.norm(table, axis=-1).max() or 1.0
-            features = Table(table / longest)
-        case _:
-            features = Tabular(env.num_states)
-    q = LinearQ.zeros(features, env.num_actions)
+    if settings.feature_scale == "unit":
+        longest = np.linalg.norm(np.asarray(problem.features), axis=-1).max() or 1.0
+    made = _features(config, None if problem.features is None else problem.features / longest)
+    if isinstance(made, TrainableQ):
+        return made
+    q = LinearQ.zeros(made, env.num_actions)
     if settings.initial_weights is not None:
-        return LinearQ(features, q.weights + settings.initial_weights)
+        return q.with_weights(q.weights + settings.initial_weights)
     if problem.initial_weights is None:
         return q
     if settings.features == "table":
-        return LinearQ(features, longest * problem.initial_weights)  # the same q at any scale
-    if problem.features is None:  # one weight per pair, in the order of the rewards
-        return LinearQ(features, problem.initial_weights.reshape(env.num_states, -1).T)
+        return q.with_weights(longest * problem.initial_weights)  # the same q at any scale
+    if settings.features == "tabular" and problem.features is None:  # in the order of the rewards
+        return q.with_weights(problem.initial_weights.reshape(env.num_states, -1).T)
     return q
+
+
+def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ:
+    """What is named either makes features or a q, or is itself a function of the observation."""
+    settings, env, code = config.settings, config.problem.env, config.features
+    box = [getattr(env, name, None) for name in ("low", "high")]
+    low, high = read_ranges(settings.ranges) if settings.ranges else box
+    offered = dict(settings, env=env, low=low, high=high)
+    offered.update(num_states=count_observations(env), table=table)
+    first = next(iter(code.parameters), None)
+    if not (isinstance(code.target, type) or first is None or first in offered):
+        return Function(code.target, env, of_action="action" in code.parameters)
+    if low is None and first == "low":
+        raise ValueError(
+            f"features={settings.features!r} needs ranges, since the observations of "
+            f"{settings.problem} are unbounded. Give each element's usual range, as in "
+            "ranges='-1:1 0:5', or use features='network'."
+        )
+    if not isinstance(made := code.call(**offered), Features | TrainableQ):
+        raise ValueError(
+            f"features={settings.features!r} made a {type(made).__name__}. Return a feature map, "
+            "such as mq.features.Function(function, env), or a q such as mq.NetworkQ."
+        )
+    return made
 
 
 def _exploration(settings: Any) -> Exploration:
@@ -98,11 +109,16 @@ def _exploration(settings: Any) -> Exploration:
     return Exploration(start=settings.epsilon_start, end=settings.epsilon_end, steps=fall)
 
 
-def _source(settings: Any, problem: Problem, env: Any) -> Source:
+def _source(config: Config) -> Source:
+    settings, problem, data, env = config.settings, config.problem, config.data, config.problem.env
     if settings.source == "replay":
         return Replay(settings.buffer_size, _exploration(settings))
+    if data and data.logs is None:
+        return Buffer.from_columns(env, **data.arrays)
+    if data and data.logs and settings.source == "logged":
+        return data.logs
     if not isinstance(env, FiniteMDP):
-        return Buffer.from_random_play(_fixed_key(), env, settings.buffer_size)
+        return Buffer.from_random_play(_fixed_key(), env, settings.buffer_size, settings.time_limit)
     live = np.repeat(~env.terminal[:, None], env.num_actions, axis=1)
     distribution = Distribution(
         live / live.sum() if problem.distribution is None else problem.distribution
@@ -117,23 +133,22 @@ def _fixed_key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def _rule(settings: Any) -> rules.Rule:
-    def scheduled(name: str) -> Any:
-        rate = checked_rate(name, getattr(settings, name))
-        return (
-            rate if settings.schedule == "constant" else rules.Decaying(rate, settings.decay_steps)
-        )
+def _model(config: Config) -> models.Model | None:
+    if config.settings.model == "simulator":
+        return None
+    env, logs = config.problem.env, config.data and config.data.logs
+    model = Plugin("model", models.suiting(env), "").call(env=env, **dict(config.settings))
+    return model.with_logs(env, logs) if logs else model
 
-    optimizer = None
+
+def _rule(config: Config) -> rules.Rule:
+    settings = config.settings
+    offered = dict(settings, optimizer=None)
+    for name in "learning_rate", "second_rate":
+        if (rate := offered[name]) is not None and settings.schedule == "decaying":
+            offered[name] = rules.Decaying(checked_rate(name, rate), settings.decay_steps)
     if settings.optimizer != "sgd":
         import optax  # a third of a second that most runs do not need
 
-        optimizer = getattr(optax, settings.optimizer)
-    # A rule's own fields are named after their settings.
-    kind = rules.BY_NAME[settings.rule]
-    fields: dict[str, Any] = {
-        field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)
-    }
-    rates = {name: scheduled(name) for name in fields if name.endswith("_rate")}
-    fields.update(rates, optimizer=optimizer)
-    return kind(**fields)
+        offered["optimizer"] = getattr(optax, settings.optimizer)
+    return config.rule.call(**offered)

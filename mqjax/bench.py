@@ -26,8 +26,8 @@ def grid(problem: Any, depth: Any, breadth: Any) -> Grid:
     """The distinct trees among these axes, checked. Their roots come from a fixed buffer."""
     roots = {"source": "buffer", "buffer_size": _DISTINCT_ROOTS}
     trees = expand({"problem": problem, "depth": depth, "breadth": breadth} | roots)
-    for settings, found in trees.configs.values():
-        Lookahead(settings.depth, settings.breadth).check_size(found.env)
+    for config in trees.configs.values():
+        Lookahead(config.settings.depth, config.settings.breadth).check_size(config.problem.env)
     return trees
 
 
@@ -48,11 +48,11 @@ def _measure(experiment: Experiment) -> dict[str, Any]:
     env, q = as_jax(cast((experiment.env, experiment.q), "float32"))
     lookahead, buffer, key = experiment.lookahead, experiment.source, jax.random.key(0)
     assert isinstance(buffer, Buffer)
-    roots = min(max(_LEAVES // lookahead.leaves(env), 1), _MOST_ROOTS)
+    roots = min(max(_LEAVES // lookahead.shape(env).leaves, 1), _MOST_ROOTS)
     pairs = as_jax(
         jax.tree.map(lambda x: np.resize(x, (roots, *x.shape[1:])), (buffer.states, buffer.actions))
     )
-    tree = {"depth": lookahead.depth, "breadth": lookahead.breadth}
+    tree: dict[str, Any] = {"depth": lookahead.depth, "breadth": lookahead.breadth}
 
     def call() -> jax.Array:
         return build_targets(key, env, q, *pairs, **tree, discount=experiment.discount)
@@ -63,8 +63,8 @@ def _measure(experiment: Experiment) -> dict[str, Any]:
     request = Request(key, env, q, pairs[0], pairs[1], lookahead, experiment.discount)
     return tree | {
         "deterministic": bool(getattr(env, "deterministic", False)),
-        "leaves": lookahead.leaves(env),
-        "simulator_calls": lookahead.simulator_calls(env),
+        "leaves": lookahead.shape(env).leaves,
+        "simulator_calls": lookahead.shape(env).nodes,
         "roots": roots,
         "seconds": min(times) / roots,
         "compile_seconds": max(first - min(times), 0),

@@ -75,6 +75,13 @@ def finite_array(name: str, value: Any) -> Any:
     return array
 
 
+def whole_numbers(name: str, array: np.ndarray) -> np.ndarray:
+    """Return `array` as int32, if that loses nothing."""
+    wrong = (array != np.round(array)) | (abs(array) >= 2**31)
+    _refuse(name, array, wrong, "is {}. Use whole numbers.")
+    return array.astype(np.int32)
+
+
 def shape(name: str, array: Any, **allowed: tuple[int, ...]) -> None:
     """Check the shape of `array`; each keyword spells the axes of one that is allowed."""
     if np.shape(array) not in allowed.values():

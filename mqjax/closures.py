@@ -1,9 +1,4 @@
-"""Plain functions as arguments of compiled code.
-
-`jit` caches on identity, so a function that closes over changing weights would silently keep the
-first ones, and each new lambda would compile again. A captured function is known by what it
-computes, and the arrays that it closes over become arguments.
-"""
+"""Users' functions as arguments of compiled code."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +14,28 @@ from jaxtyping import Array, PyTree
 from mqjax.backend import fingerprint
 
 
+class Held(eqx.Module):
+    """A function, or a callable pytree, as a pytree whose leaves are all arrays."""
+
+    arrays: list[Any]
+    others: tuple[Any, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    def __init__(self, name: str, function: Any) -> None:
+        if not callable(function):
+            raise ValueError(f"{name}={function!r} cannot be called. Use a function.")
+        leaves, self.structure = jax.tree.flatten(function)
+        self.arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
+        self.others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+
+    def rebuilt(self, arrays: list[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.structure.unflatten(next(remaining) if x is None else x for x in self.others)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.rebuilt(self.arrays)(*arguments)
+
+
 @dataclass(frozen=True)
 class _Program:
     text: str
@@ -27,7 +44,12 @@ class _Program:
 
 
 class Captured(eqx.Module):
-    """A function of one pytree to one array, as it stands now."""
+    """A function of one pytree to one array, as it stands now.
+
+    `jit` caches on identity, so a function that closes over changing weights would silently keep
+    the first ones, and each new lambda would compile again. A captured function is known by what
+    it computes, and the arrays that it closes over become arguments.
+    """
 
     constants: list[Any]
     program: _Program = eqx.field(static=True)

@@ -2,100 +2,212 @@
 
 import hashlib
 import json
+from functools import cache
 from typing import Any, NamedTuple
 
-from mqjax import mdp_files, problems
-from mqjax.envs import FiniteMDP
+from mqjax import catalog, models, plugins, problems
+from mqjax.envs import Acrobot, CartPole, FiniteMDP
 from mqjax.features.gaussian import default_width
 from mqjax.lookahead import Lookahead
-from mqjax.problems import Problem
-from mqjax.settings import Settings, is_mdp_file
-from mqjax.spelling import choice
+from mqjax.plugins import Plugin
+from mqjax.problems import Problem, files
+from mqjax.problems.data import Data
+from mqjax.q_functions import count_observations
+from mqjax.rules import Rule
+from mqjax.settings import Settings
 from mqjax.training.experiment import BLOCK, check_discount, check_steps
+
+_GENERAL = {"discount": 0.99, "learning_rate": 0.1, "steps": 100_000}
+_BY_FEATURES: dict[str, dict[str, Any]] = {
+    "gaussian": {"learning_rate": 0.03},
+    "tile": {"learning_rate": 0.1},
+    "fourier": {"learning_rate": 0.1},
+    "polynomial": {"learning_rate": 0.1},
+    "network": {
+        "rule": "target-network",
+        "target_period": 250,
+        "optimizer": "adam",
+        "learning_rate": 0.001,
+        "batch_size": 64,
+    },
+}
+_MOST_TILED = 4  # dimensions, beyond which the default is a network
+
+# Each of these applies if the part has a parameter of that name, and has that parameter's default.
+_OF_FEATURES = "bins", "width", "tilings", "order", "hidden_units", "hidden_layers"
+_OF_RULES = "second_rate", "target_period", "clip", "inner_radius", "outer_radius"
+_OF_MODELS = "model_units", "model_rate", "model_updates"
 
 
 class Config(NamedTuple):
-    """The settings in effect, with the problem as it stood when they were read."""
+    """The settings in effect, with the files and code that they name, as those were when read."""
 
     settings: Any  # a `Settings`, with None just where it is never read
     problem: Problem
+    features: Plugin
+    rule: Plugin
+    data: Data | None
 
     @property
     def id(self) -> str:
-        """A hash of what determines the results: the problem's arrays count, its name does not.
+        """A hash of what determines the results: contents count, and the names of files do not.
 
         Settings at their declared defaults are left out, so that adding one changes no id.
         """
         values = self.settings.model_dump(exclude={"problem"}, exclude_defaults=True)
+        for name in "features", "rule", "data":
+            if fingerprint := getattr(getattr(self, name), "fingerprint", None):
+                values[name] = fingerprint
         text = json.dumps(values, sort_keys=True) + self.problem.fingerprint
         # The letter keeps a spreadsheet from reading an id as a number.
         return "c" + hashlib.sha256(text.encode()).hexdigest()[:15]
 
-
-def find_problem(name: str) -> tuple[str, Problem]:
-    """The problem that `name` stands for, and that name as results will show it."""
-    if is_mdp_file(name):
-        return name, mdp_files.read(name)
-    name = choice("problem", name, problems.BY_NAME, ", or an MDP file (.json or .npz)")
-    return name, problems.BY_NAME[name]()
+    @property
+    def users_code(self) -> list[Plugin]:
+        parts = self.problem.code, self.features, self.rule
+        return [part for part in parts if part is not None and part.fingerprint]
 
 
-def resolve(given: Settings, name: str, problem: Problem) -> Config:
-    """Fill in the defaults, and set to None whatever would change nothing."""
-    values = {**problem.defaults, **given.model_dump(exclude_none=True), "problem": name}
+class Resolver:
+    """Turns settings into configs, reading each problem, module and file only once."""
 
-    def settle(applies: bool, **defaults: Any) -> None:
-        for setting, default in defaults.items():
-            values[setting] = values.get(setting, default) if applies else None
+    def __init__(self) -> None:
+        self._problem, self._code = cache(problems.find), cache(plugins.load)
+        self._data, self._model = cache(files.read_data), cache(_learned_model)
 
-    def require(name: str, options: list[str]) -> None:
-        if values.setdefault(name, options[0]) not in options:
+    def __call__(self, given: Settings) -> Config:
+        """Fill in the defaults, and set to None whatever would change nothing."""
+        name, problem = self._problem(given.problem, given.env_params)
+        values = _Values(given, problem)
+        values["problem"] = name
+        features = self._part("features", values, catalog.FEATURES)
+        rule = self._part("rule", values, catalog.RULES)
+        data = self._data(values["data"]) if values["data"] else None
+        _settle_features(values, features, problem)
+        _settle_rule(values, rule, problem)
+        _settle_source(values, problem, data)
+
+        learned = values["model"] == "learned"
+        model = Plugin("model", models.suiting(problem.env), "")
+        values.settle_for(model.parameters if learned else {}, _OF_MODELS)
+        values.settle(values["data"] and values["model_updates"], model_updates=None)
+        world = self._model(problem, data) if learned else problem.env
+        tree = Lookahead(*(values[name] for name in ("depth", "breadth", "beam", "estimator")))
+        values.update(vars(tree.effective(world)))
+        values["log_points"] = min(values["log_points"], values["steps"])
+        return Config(Settings(**values), problem, features, rule, data if values["data"] else None)
+
+    def _part(self, setting: str, values: "_Values", built_in: dict[str, str]) -> Plugin:
+        return self._code(setting, built_in.get(values[setting], values[setting]))
+
+
+class _Values(dict[str, Any]):
+    """What was given, over the defaults of the problem and of the features."""
+
+    def __init__(self, given: Settings, problem: Problem) -> None:
+        asked = given.model_dump(exclude_unset=True, exclude_none=True)
+        usual = problem.defaults.get("features") or _usual_features(problem, asked)
+        features = asked.get("features", usual)
+        layers = [_BY_FEATURES.get(features, {}), problem.defaults]
+        if features != usual:  # what the problem tuned for other features gives way
+            layers = [
+                {k: v for k, v in problem.defaults.items() if k not in _OF_FEATURES},
+                layers[0],
+            ]
+        chosen = {**layers[0], **layers[1], **asked, "features": features}
+        super().__init__(given.model_dump() | _GENERAL | chosen)
+        self.chosen = chosen.keys()
+        check_steps(self["steps"])
+
+    def settle(self, applies: Any, **defaults: Any) -> None:
+        for name, default in defaults.items():
+            self[name] = (default if self[name] is None else self[name]) if applies else None
+
+    def settle_for(self, parameters: dict[str, Any], names: tuple[str, ...]) -> None:
+        for name in names:
+            self.settle(name in parameters, **{name: parameters.get(name)})
+
+    def require(self, name: str, options: list[str]) -> None:
+        self.settle(True, **{name: options[0]})
+        if self[name] not in options:
             raise ValueError(
-                f"{name}={values[name]!r} does not suit problem={given.problem!r}. "
-                f"Use one of: {', '.join(options)}."
+                f"{name}={self[name]!r} does not suit problem={self['problem']!r}"
+                f"{' with data' * bool(self['data'])}. Use one of: {', '.join(options)}."
             )
 
-    if isinstance(problem.env, FiniteMDP):
-        require("features", ["tabular"] if problem.features is None else ["table", "tabular"])
-        require("source", ["distribution", "buffer", "replay"])
-    else:
-        require("features", ["gaussian"])
-        require("source", ["replay", "buffer"])
 
-    steps, replay = check_steps(values["steps"]), values["source"] == "replay"
-    settle(values["features"] == "gaussian", bins=4, width=default_width(values.get("bins", 4)))
+def _usual_features(problem: Problem, asked: dict[str, Any]) -> str:
+    if count_observations(problem.env) is not None:
+        return "tabular" if problem.features is None else "table"
+    ranges = asked.get("ranges") or problem.defaults.get("ranges")
+    low = ranges.split() if ranges else getattr(problem.env, "low", None)
+    return "tile" if low is not None and len(low) <= _MOST_TILED else "network"
 
-    rule, rate = given.rule, values["learning_rate"]
-    two_speeds = rule in ("coupled", "greedy-gq")  # whose second weights need |φ| ≤ 1
+
+def _settle_features(values: _Values, features: Plugin, problem: Problem) -> None:
+    if not features.fingerprint:
+        finite = ["tabular"] if problem.features is None else ["table", "tabular"]
+        others = [name for name in catalog.FEATURES if name not in ("table", "tabular")]
+        values.require(
+            "features", [*finite, "network"] if count_observations(problem.env) else others
+        )
+    values.settle_for(features.parameters, _OF_FEATURES)
+    if values["features"] == "gaussian":
+        values.settle(True, width=default_width(values["bins"]))
+    if "norm" not in features.parameters:
+        values["norm"] = "euclidean"
+    values.settle("low" in features.parameters and not count_observations(problem.env), ranges=None)
+    values.settle(values["features"] != "network", initial_weights=None)
+
+
+def _settle_rule(values: _Values, rule: Plugin, problem: Problem) -> None:
+    kind, rate = rule.target, values["learning_rate"]
+    if not (isinstance(kind, type) and issubclass(kind, Rule)):
+        raise ValueError(
+            f"rule={values['rule']!r} is not a rule. Name a subclass of mq.rules.Rule."
+        )
+    values.settle_for(rule.parameters, _OF_RULES)
+    second_rate = min(5 * rate, 1) if values["rule"] == "greedy-gq" else rate / 5
+    values.settle("second_rate" in rule.parameters, second_rate=float(f"{second_rate:.12g}"))
+    if values["rule"] == "target-network" and values["features"] != "network":
+        values.settle(True, clip=_largest_value(problem.env, values["discount"]))
+    values["eta"] = values["eta"] if kind.takes_eta else 0.0
+    values.settle(values["schedule"] == "decaying", decay_steps=300.0)
     if values["features"] != "table":
         values["feature_scale"] = "raw"
-    elif two_speeds and "feature_scale" not in given.model_fields_set:
+    elif kind.needs_linear and "feature_scale" not in values.chosen:
         values["feature_scale"] = "unit"
-    second_rate = float(f"{min(5 * rate, 1) if rule == 'greedy-gq' else rate / 5:.12g}")
-    settle(two_speeds or rule == "regularized-target", second_rate=second_rate)
-    settle(
-        rule == "target-network",
-        target_period=100,
-        clip=_largest_value(problem, values["discount"]),
-    )
-    settle(rule == "regularized-target", inner_radius=None, outer_radius=None)
-    values["eta"] = given.eta if rule in ("q-learning", "regularized-target") else 0.0
-    settle(values["schedule"] == "decaying", decay_steps=300.0)
 
-    fifth = max(steps // 5, 1)
-    settle(values["source"] != "distribution", buffer_size=fifth if replay else min(fifth, 100_000))
-    settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5, block=BLOCK)
+
+def _settle_source(values: _Values, problem: Problem, data: Data | None) -> None:
+    finite, logs = isinstance(problem.env, FiniteMDP), data and data.logs
+    own = ["distribution", "buffer", "replay"] if finite else ["replay", "buffer"]
+    if logs:
+        values["model"] = values["model"] if "model" in values.chosen else "learned"
+        # With another source, the logs serve only to fit the model beforehand.
+        own = ["logged", *own] if values["model"] == "learned" else ["logged"]
+    values.require("source", ["buffer"] if data and not logs else own)
+
+    source, fifth = values["source"], max(values["steps"] // 5, 1)
+    replay, collects = source == "replay", source == "buffer" and bool(logs or not data)
+    values.settle(replay or collects, buffer_size=fifth if replay else min(fifth, 100_000))
+    values.settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5)
+    values.settle(replay or (values["model"] == "learned" and source != "logged"), block=BLOCK)
     if values["epsilon_fraction"] == 0:
         values["epsilon_start"] = values["epsilon_end"]
-    collects = values["source"] == "buffer" and not isinstance(problem.env, FiniteMDP)
-    settle(replay or collects, time_limit=problem.env.time_limit)
-
-    values["breadth"] = Lookahead(given.depth, given.breadth).effective_breadth(problem.env)
-    values["log_points"] = min(given.log_points, steps)
-    return Config(Settings(**values), problem)
+    values["eval_episodes"] = values["eval_episodes"] or None
+    has_episodes = replay or (collects and not finite) or values["eval_episodes"]
+    values.settle(has_episodes, time_limit=getattr(problem.env, "time_limit", None))
 
 
-def _largest_value(problem: Problem, discount: float) -> float:
-    """max |r| / (1 − γ). Without rewards that would be 0 and give the answer away, so |r| is 1."""
-    reward = abs(problem.env.rewards).max() if isinstance(problem.env, FiniteMDP) else 1
+def _learned_model(problem: Problem, data: Data | None) -> models.Model:
+    model = models.suiting(problem.env)(problem.env)
+    return model.with_logs(problem.env, data.logs) if data and data.logs else model
+
+
+def _largest_value(env: Any, discount: float) -> float | None:
+    """max |r| / (1 − γ), where that is known. Without rewards, 0 would give the answer away."""
+    if not isinstance(env, FiniteMDP | CartPole | Acrobot):
+        return None
+    reward = abs(env.rewards).max() if isinstance(env, FiniteMDP) else 1
     return float(f"{(reward or 1) / (1 - check_discount(discount)):.12g}")

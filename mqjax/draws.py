@@ -78,6 +78,12 @@ def below(bits: UInt32[Array, "*batch"], limit: ArrayLike) -> Int[Array, "*batch
     return (bits % jnp.asarray(limit).astype(jnp.uint32)).astype(jnp.int32)
 
 
+def as_key(key: Any) -> PRNGKeyArray:
+    if (key := as_keys(key)).shape != ():
+        raise ValueError(f"key has shape {list(key.shape)}. Pass one key, or use jax.vmap.")
+    return key
+
+
 def as_keys(key: Any) -> PRNGKeyArray:
     """Accept both typed keys and the raw ones of `jax.random.PRNGKey`."""
     dtype = getattr(key, "dtype", None)

@@ -35,12 +35,12 @@ def grows_ahead(lanes: int) -> bool:
     return lanes < _VECTOR or not backend.on_cpu()
 
 
-def for_roots(roots: int, leaves: int, wide: bool) -> tuple[int, Layout]:
+def for_roots(roots: int, leaves: int, evaluations: int, wide: bool) -> tuple[int, Layout]:
     """Cut a batch of trees into a number of shares, one per core, and those into chunks."""
     if not backend.on_cpu():
         room = _DEVICE_LEAVES // (_VECTOR if wide else 1)
         return 1, Layout(_even(roots, room // leaves), room)
-    work = roots * leaves * (_VECTOR if wide else 1)
+    work = roots * evaluations * (_VECTOR if wide else 1)
     shares = max(1, min(len(backend.slots()), roots, work // _WORTH_A_THREAD))
     if wide:
         most, room = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
@@ -48,6 +48,11 @@ def for_roots(roots: int, leaves: int, wide: bool) -> tuple[int, Layout]:
         most = max(_CPU_CHUNK_LEAVES // leaves, min(_CPU_LANES, _CPU_LEAVES // leaves))
         room = _CPU_LEAVES
     return shares, Layout(_vectorised(math.ceil(roots / shares), most, leaves), room)
+
+
+def leaves_each(roots: int) -> int:
+    """The most that each of so many trees may hold, when they all grow in one call."""
+    return max((_CPU_LEAVES if backend.on_cpu() else _DEVICE_LEAVES) // roots, 1)
 
 
 def _even(items: int, most: int) -> int:

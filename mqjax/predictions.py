@@ -6,9 +6,9 @@ import pandas as pd
 
 from mqjax import exact, reports
 from mqjax.assembly import assemble
-from mqjax.configs import find_problem, resolve
+from mqjax.configs import Resolver
 from mqjax.lookahead import Lookahead
-from mqjax.settings import Settings, parse
+from mqjax.settings import Settings, is_code, parse
 
 _MOST_STATES, _MOST_CALLS = 1000, 10**6  # beyond which a figure should not wait for the answer
 
@@ -16,29 +16,31 @@ _MOST_STATES, _MOST_CALLS = 1000, 10**6  # beyond which a figure should not wait
 def limit(config: pd.DataFrame, metric: str) -> float | None:
     """Where one config's `q_error` or `q_bias` would end with decaying steps.
 
-    None unless the rule is Q-learning's, pairs come from μ, and a stable limit is found.
+    None unless rule and tree are the paper's, pairs come from μ, and a stable limit is found.
     """
     row = config.iloc[0]
     given = {name: row[name] for name in reports.setting_columns(config) if pd.notna(row[name])}
     covered = {"source": "distribution", "rule": "q-learning", "optimizer": "sgd"}
-    if metric not in ("q_error", "q_bias") or not covered.items() <= given.items():
+    settings = parse(Settings, given)
+    is_plain = (settings.beam, settings.estimator, settings.model) == (None, "mean", "simulator")
+    if metric not in ("q_error", "q_bias") or not (is_plain and covered.items() <= given.items()):
         return None
-    return _limits(parse(Settings, given), row["config_id"]).get(metric)
+    # Stored results never get to name code for us to run.
+    if is_code(settings.problem) or settings.features not in ("table", "tabular"):
+        return None
+    return _limits(settings, row["config_id"]).get(metric)
 
 
 @lru_cache(maxsize=256)
 def _limits(settings: Settings, config_id: str) -> dict[str, float]:
     try:
-        config = resolve(settings, *find_problem(settings.problem))
+        config = Resolver()(settings)
     except ValueError:  # its MDP file has gone
         return {}
     if config.id != config_id:  # or has been edited
         return {}
     model, tree = exact.model(assemble(config)), Lookahead(settings.depth, settings.breadth)
-    if (
-        model.shape[0] > _MOST_STATES
-        or model.mu.size * tree.simulator_calls(model.env) > _MOST_CALLS
-    ):
+    if model.shape[0] > _MOST_STATES or model.mu.size * tree.shape(model.env).nodes > _MOST_CALLS:
         return {}
     if not exact.fixed_point(model, settings.depth, settings.eta).stable:
         return {}

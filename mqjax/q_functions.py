@@ -1,36 +1,87 @@
 """Q-functions: callables from one observation to its action values."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mqjax import checks
-from mqjax.envs.base import Environment, Observation, first_state
-from mqjax.features import Features, Table
+from mqjax.arrays import over
+from mqjax.backend import is_tracing, separately
+from mqjax.envs.base import Environment, Observation, State, first_state
+from mqjax.features import Features
+from mqjax.features.box import MAX_FEATURES, checked_box
+from mqjax.features.network import Network, weights_of
+from mqjax.mlp import MLP
+
+QFunction = Callable[[Observation], Float[Array, " A"]]
 
 
-class LinearQ(eqx.Module):
-    """q(s, a) = φ(s) · weights[a], or φ(s, a) · weights where the features take the action."""
+class TrainableQ(eqx.Module):
+    """A q that holds its own weights. After a batch of keys, its arrays lead with their axes."""
 
     features: Features
     weights: Float[Array, "*A K"]
 
+    @property
+    def runs(self) -> tuple[int, ...]:
+        """The shape of the batch of keys that this q came from."""
+        return self.weights.shape[: -len(self.features.weight_shape(0))]
+
+    def __call__(self, observation: Observation) -> Float[Array, "*runs A"]:
+        return _action_values(self, checks.as_arrays(observation))
+
+    def batched(self, unpacked: PyTree) -> Float[Array, "A *batch"]:
+        """The action values of many unpacked observations, with the actions first."""
+        weights = jnp.asarray(self.weights)[..., None]
+        return self.features.values(weights, self.features.encode(unpacked))
+
+    def with_weights(self, weights: Any) -> Self:
+        """This q with other weights, such as those from `load_weights`."""
+        weights = checks.as_arrays(weights)
+        checks.shape("weights", weights, **{"AK"[-self.weights.ndim :]: self.weights.shape})
+        return eqx.tree_at(
+            lambda q: (q.features, q.weights), self, (self.features.fixed(), weights)
+        )
+
+    def check_fits(self, env: Environment) -> None:
+        if self.runs:
+            raise ValueError(
+                f"q holds the weights of several runs, with shape {list(self.weights.shape)}. "
+                "Take one with jax.tree.map(lambda x: x[0], q), or use jax.vmap."
+            )
+        observation = first_state(env)[1]
+        self.features.check_fits(observation, count_observations(env))
+        if (given := jax.eval_shape(self, observation).shape) != (env.num_actions,):
+            raise ValueError(
+                f"q has {' × '.join(map(str, given)) or 'no'} actions, but the environment has "
+                f"{env.num_actions}. Give the weights, the features or the network one row or "
+                "output per action."
+            )
+
+
+class LinearQ(TrainableQ):
+    """q(s, a) = φ(s) · weights[a], or φ(s, a) · weights where the features take the action."""
+
     def __init__(self, features: Features, weights: Any) -> None:
         if not isinstance(features, Features):
             raise ValueError(
-                f"features={features!r} is not a feature map. Use one from mq.features; "
-                "an array [S, A, K] goes in mq.features.Table."
+                f"features={features!r} is not a feature map. Use one from mq.features; a "
+                "function goes in mq.features.Function, and an array [S, A, K] in Table."
             )
         self.features = features
         self.weights = (
             weights if eqx.is_inexact_array(weights) else checks.finite_array("weights", weights)
         )
-        if self.weights.ndim != self._weight_axes or self.weights.shape[-1] != features.size:
-            axes = "[K]" if features.takes_action else "[A, K], one row per action,"
+        if self.weights.shape != features.weight_shape(*self.weights.shape[:1] or [0]):
+            axes = "[A, K], one row per action," if features.num_actions is None else "[K]"
             raise ValueError(
                 f"weights has shape {list(self.weights.shape)}. "
                 f"Give it shape {axes} with K = {features.size} features."
@@ -38,45 +89,106 @@ class LinearQ(eqx.Module):
 
     @classmethod
     def zeros(cls, features: Features, num_actions: int) -> "LinearQ":
-        shape = (features.size,) if features.takes_action else (num_actions, features.size)
-        return cls(features, np.zeros(shape))
+        checks.instance("features", features, Features, "one from mq.features")
+        return cls(features, np.zeros(features.weight_shape(num_actions)))
+
+
+class NetworkQ(TrainableQ):
+    """Any callable pytree from one observation to its action values, such as an equinox module.
+
+    Its floating-point arrays are trained, from the values given. See also `random` and `mlp`.
+    """
+
+    features: Network
+
+    def __init__(self, network: PyTree) -> None:
+        self.features, self.weights = Network(network), weights_of(network)
+
+    @classmethod
+    def random(cls, make: Callable[[PRNGKeyArray], PyTree]) -> "NetworkQ":
+        """Each run starts from `make(key)`, with a key of its own."""
+        network = make(jax.random.key(0))
+        return eqx.tree_at(lambda q: q.features, cls(network), Network(network, make))
+
+    @classmethod
+    def mlp(
+        cls,
+        env: Environment,
+        hidden_units: int = 64,
+        hidden_layers: int = 2,
+        low: Any = None,
+        high: Any = None,
+    ) -> "NetworkQ":
+        """A ReLU network. Inputs are scaled from `low` and `high` to [-1, 1], if given."""
+        states, leaves = count_observations(env), jax.tree.leaves(first_state(env)[1])
+        units = checks.count("hidden_units", hidden_units, "Use 64, say.")
+        layers = checks.count("hidden_layers", hidden_layers, "Use 2, say.", least=0, most=64)
+        sizes = (states or sum(leaf.size for leaf in leaves), *[units] * layers, env.num_actions)
+        if (weights := sum(map(math.prod, pairwise(sizes)))) > MAX_FEATURES:
+            raise ValueError(
+                f"hidden_units={units} and hidden_layers={layers} make {weights:,} weights, past "
+                f"the limit of {MAX_FEATURES:,}. Use a smaller network."
+            )
+        box = None if states or (low is None and high is None) else checked_box(low, high)
+        if box is not None:
+            checks.shape("low", box[0], D=sizes[:1])
+        return cls.random(_MakeMLP(sizes, box, states is not None))
 
     @property
-    def num_actions(self) -> int:
-        return (
-            self.features.table.shape[1] if isinstance(self.features, Table) else len(self.weights)
-        )
+    def network(self) -> PyTree:
+        """The module itself, with this q's weights in it."""
+        return self.features.with_weights(jnp.asarray(self.weights))
 
-    @property
-    def _weight_axes(self) -> int:
-        return 1 if self.features.takes_action else 2
 
-    def __call__(self, observation: Observation) -> Float[Array, "*runs A"]:
-        """The action values; one row per run, if this q came from a batch of keys."""
-        return _action_values(self, jnp.asarray(observation))
+@dataclass(frozen=True)
+class _MakeMLP:
+    """Unlike a lambda, it equals another of the same shape, which saves a compilation."""
 
-    def batched(self, unpacked: PyTree) -> Float[Array, "A *batch"]:
-        """The action values of many unpacked observations, with the actions first."""
-        weights = jnp.asarray(self.weights)[..., None]
-        return self.features.values(weights, self.features.encode(unpacked))
+    sizes: tuple[int, ...]
+    box: Any
+    one_hot: bool
 
-    def check_fits(self, env: Environment) -> None:
-        if self.weights.ndim != self._weight_axes:
-            raise ValueError(
-                f"q holds the weights of several runs, with shape {list(self.weights.shape)}. "
-                "Take one with jax.tree.map(lambda x: x[0], q), or use jax.vmap."
-            )
-        if self.num_actions != env.num_actions:
-            raise ValueError(
-                f"q has {self.num_actions} actions, but the environment has {env.num_actions}. "
-                "Give the weights, or the table of features, one row per action."
-            )
-        self.features.check_fits(first_state(env)[1], getattr(env, "num_states", None))
+    def __call__(self, key: PRNGKeyArray) -> MLP:
+        return MLP(key, self.sizes, self.box, self.one_hot)
+
+
+def count_observations(env: Environment) -> int | None:
+    """How many there are, if an observation is one integer."""
+    return getattr(env, "num_states", None) or getattr(env, "num_observations", None)
+
+
+def needs_capture(q: Any) -> bool:
+    """Whether q is a user's function on its way into a compiled call; see `closures.Captured`."""
+    if not callable(q):
+        raise ValueError(f"q is a {type(q).__name__}. Use a function of one observation.")
+    return not isinstance(q, TrainableQ) and not is_tracing()
+
+
+def values_in(
+    env: Environment, q: QFunction, states: State, batch: tuple[int, ...]
+) -> Float[Array, "A *batch"]:
+    """Any q, in a batch of the simulator's states."""
+    if isinstance(q, TrainableQ):
+        unpacked = over(batch, lambda state: q.features.unpack(env.observe(state)), states)
+        return separately(q.batched, unpacked)
+    return jnp.stack(over(batch, lambda state: list(jnp.asarray(q(env.observe(state)))), states))
+
+
+def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
+    """Of q's values in a vector of states, once q is known to fit the environment."""
+    if isinstance(q, TrainableQ):
+        q.check_fits(env)
+    values = jax.eval_shape(jax.vmap(lambda state: jnp.asarray(q(env.observe(state)))), states)
+    one = jax.ShapeDtypeStruct(values.shape[1:], values.dtype)
+    checks.shape("q(observation)", one, A=(env.num_actions,))
+    return jnp.promote_types(values.dtype, jnp.float32)
 
 
 @jax.jit
-def _action_values(q: LinearQ, observation: Array) -> Array:
-    if q.weights.ndim > q._weight_axes:
+def _action_values(q: TrainableQ, observation: Observation) -> Array:
+    if q.runs:
         return jax.vmap(_action_values, (0, None))(q, observation)
     q.features.check_fits(observation, None)
-    return q.batched(jax.vmap(q.features.unpack)(observation[None]))[:, 0]
+    return q.batched(jax.vmap(q.features.unpack)(jax.tree.map(lambda x: x[None], observation)))[
+        ..., 0
+    ]

@@ -11,7 +11,8 @@ from mqjax.settings import Settings
 from mqjax.spelling import choice
 
 WINDOW = 0.05  # the share of a run over which returns are averaged, as in the paper
-METRICS = "q_error", "episode_return", "weight_norm", "q_bias"
+RETURNS = "episode_return", "eval_return"
+METRICS = "q_error", *RETURNS, "weight_norm", "q_bias", "model_error"
 STATISTICS = "final", "run_mean"
 
 
@@ -86,7 +87,11 @@ def by_problem(summary: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]
         first = peers.iloc[0]
         title, namesakes = first["problem"], summary[summary["problem"] == first["problem"]]
         if namesakes["problem_id"].nunique() > 1:
-            title += f" ({first['problem_id']})"
+            parameters = first.get("env_params")
+            by_parameters = pd.notna(parameters) and set(
+                namesakes[namesakes["env_params"] == parameters]["problem_id"]
+            ) == {first["problem_id"]}
+            title += f" ({parameters if by_parameters else first['problem_id']})"
         if namesakes["metric"].nunique() > 1:
             title += f" (source = {first['source']})"
         yield title, first["metric"], peers
@@ -98,6 +103,8 @@ def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
 
     def reported(name: str) -> bool:
         column = "episodes" if name == "episode_return" else name  # a return may be missing
+        if name == "model_error":  # as may this, before the first block has ended
+            return name in results and bool((results["model"] == "learned").all())
         return name in results and bool(results[column].notna().all())
 
     available = [name for name in METRICS if reported(name)]
@@ -113,10 +120,15 @@ def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
 def check_metric(metric: str, settings: Settings, finite: bool) -> None:
     """Before any training: whether runs with these settings will report `metric`."""
     needs = {"q_error": finite, "q_bias": finite, "episode_return": settings.source == "replay"}
+    needs |= {
+        "eval_return": bool(settings.eval_episodes),
+        "model_error": settings.model == "learned",
+    }
     if not needs.get(choice("metric", metric, METRICS), True):
         raise ValueError(
             f"metric={metric!r} does not apply to {settings.problem} with source="
-            f"{settings.source!r}. Errors need a finite problem, and returns need source='replay'."
+            f"{settings.source!r}. q_error needs a finite problem, episode_return "
+            "source='replay', eval_return eval_episodes, and model_error model='learned'."
         )
 
 
@@ -170,7 +182,7 @@ def _labels(results: pd.DataFrame) -> list[str]:
 
 def _ranks(summary: pd.DataFrame) -> pd.Series:
     final = summary["final"]
-    loss = np.where(summary["metric"] == "episode_return", -final, final.abs())
+    loss = np.where(summary["metric"].isin(RETURNS), -final, final.abs())
     ordered = summary.assign(share=summary["diverged"] / summary["seeds"], loss=loss)
     peers = ordered[final.notna()].sort_values(["share", "loss"]).groupby(["problem_id", "metric"])
     # Where every config has a diverged seed, first place stays empty.

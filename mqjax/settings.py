@@ -3,6 +3,7 @@
 Ranges are checked by the parts that the settings build; see `assembly`.
 """
 
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from mqjax import catalog
 from mqjax.spelling import choice
 
 
@@ -22,16 +24,66 @@ def _number(value: Any) -> Any:
     return float(value) + 0 if isinstance(value, str | float) else value
 
 
+def read_table(value: Any) -> dict[str, Any]:
+    """From a mapping, or from TOML's inline table, with or without its braces."""
+    if value is None or isinstance(value, Mapping):
+        return dict(value or {})
+    try:
+        return tomllib.loads(f"table = {{{str(value).strip().strip('{}')}}}")["table"]
+    except tomllib.TOMLDecodeError:
+        raise ValueError(
+            f"env_params={value!r} is not a table. Write one as in TOML, with quotes around "
+            """text: is_slippery = false, map_name = "8x8"."""
+        ) from None
+
+
+def read_ranges(value: str) -> tuple[list[float], ...]:
+    """The lows and the highs of "low:high low:high …"."""
+    try:
+        low, high = zip(*(map(float, part.split(":")) for part in value.split()), strict=True)
+    except ValueError:
+        raise ValueError(
+            f"ranges={value!r} is not readable. Write low:high for each element of the "
+            "observation, in one text with spaces between them: '-1.2:0.6 -0.07:0.07'."
+        ) from None
+    return list(low), list(high)
+
+
+def _table_text(value: Any) -> str | None:
+    items = sorted(read_table(value).items())
+    written = (json.dumps(item, default=lambda array: array.tolist()) for _, item in items)
+    return (
+        ", ".join(f"{key} = {text}" for (key, _), text in zip(items, written, strict=True)) or None
+    )
+
+
+def _ranges_text(value: Any) -> str:
+    return " ".join(f"{low!r}:{high!r}" for low, high in zip(*read_ranges(str(value)), strict=True))
+
+
+def _name_text(value: Any) -> str:
+    """A path as text, and a function or class as module:name."""
+    return (
+        f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
+    )
+
+
+_AS_TEXT = {"env_params": _table_text, "ranges": _ranges_text}
+_AS_TEXT |= dict.fromkeys(("problem", "features", "rule", "data"), _name_text)
+
 Count = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 
 CHOICES = {
-    "rule": ("q-learning", "target-network", "regularized-target", "coupled", "greedy-gq"),
+    "rule": tuple(catalog.RULES),
     "schedule": ("constant", "decaying"),
     "optimizer": ("sgd", "adam", "rmsprop", "adagrad"),
-    "features": ("tabular", "table", "gaussian"),
+    "features": tuple(catalog.FEATURES),
     "feature_scale": ("raw", "unit"),
-    "source": ("distribution", "buffer", "replay"),
+    "source": ("distribution", "buffer", "replay", "logged"),
+    "norm": ("euclidean", "sum"),
+    "estimator": ("mean", "double"),
+    "model": ("simulator", "learned"),
     "dtype": ("float32", "float64"),
 }
 
@@ -41,12 +93,20 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    problem: Annotated[str, BeforeValidator(str)] = Field(
-        description="a built-in problem, such as star or cartpole, or an MDP file"
+    problem: str = Field(
+        description="a name such as star or cartpole, a gymnax or toy-text id, an MDP file, "
+        "logged transitions, or module:function"
     )
+    env_params: str | None = Field(None, description="the environment's parameters, as a table")
     depth: Count = Field(1, description="n, the steps from the root to a leaf")
     breadth: Count = Field(1, description="m, the draws of each action at each node")
-    rule: str = Field("q-learning", description="how the weights move")
+    beam: Count | None = Field(None, description="k, the nodes kept per level, or actions per node")
+    estimator: str = Field("mean", description="how a node's best action is valued")
+    model: str = Field("simulator", description="what grows the tree below its root")
+    model_units: Count | None = Field(None, description="the width of a learned model's network")
+    model_rate: Real | None = Field(None, description="the step size of a learned model's network")
+    model_updates: Count | None = Field(None, description="the updates that fit a model to logs")
+    rule: str = Field("q-learning", description="how the weights move, or module:Class")
     eta: Real = Field(0.0, description="η, the weight decay of Regularized Q-learning")
     learning_rate: Real | None = Field(None, description="α, the step size")
     second_rate: Real | None = Field(
@@ -68,22 +128,30 @@ class Settings(BaseModel):
     discount: Real | None = Field(None, description="γ, at least 0 and below 1")
     steps: Count | None = Field(None, description="the number of updates")
     batch_size: Count = Field(1, description="the pairs averaged in one update")
-    features: str | None = Field(None, description="the feature map")
+    features: str | None = Field(None, description="the feature map, or module:function")
     feature_scale: str = Field(
         "raw", description="a table of features as given, or with max |φ| = 1"
     )
-    bins: Count | None = Field(None, description="the Gaussian grid's cells per dimension")
+    bins: Count | None = Field(None, description="a grid's cells per dimension")
     width: Real | None = Field(None, description="a Gaussian's standard deviation, in cells")
+    norm: str = Field("euclidean", description="which length of a Gaussian φ is 1")
+    tilings: Count | None = Field(None, description="the grids of a tile coding")
+    order: Count | None = Field(None, description="the highest frequency or power per dimension")
+    hidden_units: Count | None = Field(None, description="the width of a network")
+    hidden_layers: Count | None = Field(None, description="the hidden layers of a network")
+    ranges: str | None = Field(None, description="what features cover, as 'low:high low:high'")
     initial_weights: Real | None = Field(None, description="the value at which all weights start")
     source: str | None = Field(None, description="where training pairs come from")
+    data: str | None = Field(None, description="an NPZ file of states and actions, or of logs")
     buffer_size: Count | None = Field(None, description="the pairs that a buffer holds")
     epsilon_start: Real | None = Field(None, description="ε at the first step")
     epsilon_end: Real | None = Field(None, description="ε after its fall")
     epsilon_fraction: Real | None = Field(None, description="the share of the run in which ε falls")
     block: Count | None = Field(
-        None, description="the steps between refreshes of the replay buffer"
+        None, description="the steps between refreshes of replay and of a learned model"
     )
     time_limit: Count | None = Field(None, description="the steps at which an episode is cut")
+    eval_episodes: Count | None = Field(None, description="greedy episodes for each row of results")
     log_points: Count = Field(100, description="the rows of results per run")
     dtype: str = Field("float32", description="the precision of the arithmetic")
 
@@ -121,7 +189,7 @@ def by_name(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a sweep's TOML file. An MDP file that it names is looked for beside it."""
+    """Read a sweep's TOML file. Files and modules that it names are looked for beside it."""
     file = Path(path).expanduser()
     try:
         top = by_name(tomllib.loads(file.read_text("utf-8-sig")), "variants")
@@ -135,15 +203,18 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
             'Write lines such as problem = "star" or depth = [1, 2], and 0.5 for a half.'
         ) from None
 
-    def beside(problem: Any) -> Any:
-        if isinstance(problem, list):
-            return [beside(one) for one in problem]
-        return str(file.parent / Path(problem).expanduser()) if is_mdp_file(problem) else problem
+    def beside(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [beside(name, one) for one in value]
+        if name == "data" or (name == "problem" and is_mdp_file(value)):
+            return str(file.parent / Path(str(value)).expanduser())
+        module, _, attribute = str(value).rpartition(":")
+        source = file.parent / f"{module.removesuffix('.py')}.py"
+        is_local = name in ("problem", "features", "rule") and source.is_file()
+        return f"{source}:{attribute}" if is_local else value
 
     def located(table: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: beside(value) if name == "problem" else value for name, value in table.items()
-        }
+        return {name: beside(name, value) for name, value in table.items()}
 
     return located(top) | {"variants": list(map(located, variants_of(top)))}
 
@@ -169,10 +240,18 @@ def is_mdp_file(problem: object) -> bool:
     return str(problem).lower().endswith((".json", ".npz"))
 
 
+def is_code(name: object) -> bool:
+    return ":" in str(name) and not is_mdp_file(name)
+
+
 def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
     """Fill `model` from those of `values` that are its own."""
     own = {name: values[name] for name in model.model_fields if values.get(name) is not None}
-    own |= {name: choice(name, own[name], CHOICES[name]) for name in own.keys() & CHOICES}
+    own |= {name: _AS_TEXT[name](own[name]) for name in own.keys() & _AS_TEXT}
+    for name in own.keys() & CHOICES:
+        takes_code = name in ("features", "rule")
+        if not (takes_code and is_code(own[name])):
+            own[name] = choice(name, own[name], CHOICES[name], ", or module:name" * takes_code)
     try:
         return model(**own)
     except ValidationError as error:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import gymnax  # noqa: F401  (importing it compiles, which no refusal here may do)
 import jax
 import numpy as np
 import optax

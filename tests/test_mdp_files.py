@@ -74,7 +74,7 @@ def test_a_sweep_file_finds_its_problem_beside_itself(tmp_path):
         (BIAS | {"distribution": [[1, 1], [1, 1]]}, "distribution sums to 4"),
         (BIAS | {"initial_weights": [0]}, r"initial_weights has shape \[1\]"),
         (BIAS | {"rewards": [[0, None], [1, 1]]}, r"rewards\[0, 1\] is nan"),
-        ([1, 2], "is not a dict"),
+        ([1, 2], "is not an object"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(contents, message, tmp_path):

@@ -14,6 +14,7 @@ import safetensors
 from processes import assert_same_results, ending, sweeping, wait_until
 
 import mqjax as mq
+from mqjax.problems.data import LOGS
 from mqjax.settings import Settings
 from mqjax.sweeps.grid import expand
 from mqjax.sweeps.store import Store
@@ -91,7 +92,7 @@ def test_only_what_is_new_is_trained(tmp_path):
     pd.testing.assert_frame_equal(mq.sweep(SHORT, tmp_path), first)
 
 
-def test_every_changed_setting_gets_new_results():
+def test_every_changed_setting_gets_new_results(tmp_path):
     base = {"problem": "cartpole", "schedule": "decaying"}
     changes = {
         "problem": "acrobot",
@@ -115,11 +116,22 @@ def test_every_changed_setting_gets_new_results():
         "block": 8,
         "time_limit": 9,
         "log_points": 3,
+        "eval_episodes": 2,
+        "norm": "sum",
+        "ranges": "-1:1 -1:1 -1:1 -1:1",
+        "env_params": {"gravity": 9},
+        "model": "learned",
         "dtype": "float64",
     }
     finite = [
         {"problem": "star", "depth": 2} | one
-        for one in ({}, {"breadth": 2}, {"features": "tabular"})
+        for one in (
+            {},
+            {"breadth": 2},
+            {"features": "tabular"},
+            {"beam": 1},
+            {"estimator": "double"},
+        )
     ]
     rules = [
         {"rule": "coupled"},
@@ -128,7 +140,20 @@ def test_every_changed_setting_gets_new_results():
         *({"rule": "regularized-target", name: 7} for name in ("inner_radius", "outer_radius")),
         {"problem": "star", "feature_scale": "unit"},
     ]
-    variants = [{}, *rules, *({name: value} for name, value in changes.items()), *finite]
+    np.savez(
+        tmp_path / "logs",
+        **dict.fromkeys(LOGS, np.ones(2)) | dict.fromkeys(LOGS[::3], np.eye(2, 4)),
+    )
+    learned = {"data": tmp_path / "logs.npz"}
+    parts = [
+        learned,
+        *(learned | {name: 7} for name in ("model_units", "model_rate", "model_updates")),
+        *({"features": name} for name in ("tile", "fourier", "network")),
+        {"features": "tile", "tilings": 3},
+        {"features": "fourier", "order": 2},
+        *({"features": "network", name: 3} for name in ("hidden_units", "hidden_layers")),
+    ]
+    variants = [{}, *rules, *parts, *({name: value} for name, value in changes.items()), *finite]
     assert {name for variant in variants for name in variant} == Settings.model_fields.keys()
     assert len(expand(base | {"variants": variants}).configs) == len(variants)
 

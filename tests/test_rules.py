@@ -8,7 +8,7 @@ import pytest
 from oracles import REFERENCE, Gymnasium, gaussian_features
 
 import mqjax as mq
-from mqjax import layout, rules
+from mqjax import catalog, layout, rules
 
 KEY = jax.random.key(0)
 GIVEN = {name: np.array(value, float) for name, value in REFERENCE["one_step"]["given"].items()}
@@ -163,7 +163,7 @@ def test_every_rule_learns_from_every_source(source, tmp_path):
     )
     settings = {
         "problem": tmp_path / "mdp.npz",
-        "rule": list(rules.BY_NAME),
+        "rule": list(catalog.RULES),
         "source": source,
         "depth": 2,
     }

@@ -97,7 +97,7 @@ def test_settings_without_effect_collapse(caplog):
 
 def test_variants_lie_over_the_top_level():
     grid = expand({"problem": "star", "eta": 0.1, "variants": [{"depth": [2, 4]}, {"eta": 1}]})
-    assert [(settings.depth, settings.eta) for settings, _ in grid.configs.values()] == [
+    assert [(settings.depth, settings.eta) for settings, *_ in grid.configs.values()] == [
         (2, 0.1),
         (4, 0.1),
         (1, 1),
@@ -127,7 +127,7 @@ def test_a_folder_keeps_every_run_once(tmp_path):
 
 def test_a_file_from_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("mqjax.sweeps.store.FORMAT", 2)
+        later.setattr("mqjax.storage.FORMAT", 2)
         mq.sweep(SMALL, tmp_path)
     with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
         mq.load(tmp_path)

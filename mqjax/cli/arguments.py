@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mqjax import papers
+from mqjax import papers, studies
 from mqjax.settings import CHOICES, Seeds, Settings, is_mdp_file
 from mqjax.spelling import choice
 
@@ -68,23 +68,33 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("out", metavar="DIR")
     _add_report_flags(report)
 
-    reproduce = command("reproduce", "run the experiments of the two papers")
+    reproduce = command("reproduce", "run the experiments of the two papers, or our studies")
     reproduce.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"{', '.join(papers.SWEEPS)}; all by default"
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"{', '.join(papers.SWEEPS)} (all of those by default); {', '.join(studies.STUDIES)}",
     )
     reproduce.add_argument(
         "--out", required=True, metavar="DIR", help="for DIR/NAME and DIR/NAME.png"
     )
-    reproduce.add_argument("--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole)")
+    reproduce.add_argument(
+        "--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole, 10 in a study)"
+    )
 
     analyze = command("analyze", "say whether a finite problem converges, and to what")
-    analyze.add_argument("problem", metavar="PROBLEM", help="a built-in name, or an MDP file")
+    analyze.add_argument("problem", metavar="PROBLEM", help="a name, a toy-text id or an MDP file")
     analyze.add_argument("--depth", type=_axis, help="(1 to 8)")
     analyze.add_argument("--eta", type=_axis, help="(0.01,0.1,0.5,2,6)")
     analyze.add_argument("--breadth", type=_axis, help="also find the biased limits at these")
+    analyze.add_argument("--env-params", metavar="X", help="such as 'is_slippery = false'")
     analyze.add_argument("--discount", help="instead of the problem's")
     analyze.add_argument("--features", help="tabular, instead of the problem's")
     analyze.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+    check = command("check", "say what is wrong with an environment")
+    check.add_argument("problem", metavar="PROBLEM", help="such as my_module:make")
+    check.add_argument("--env-params", metavar="X", help="such as 'capacity = 20'")
 
     bench = command("bench", "measure the target's cost against depth and breadth")
     for name, default in {
@@ -98,7 +108,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_report_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--metric", help="q_error, q_bias, episode_return or weight_norm")
+    command.add_argument("--metric", help="a column of the results, such as q_bias or eval_return")
     command.add_argument("--csv", metavar="FILE", help="write the summary, a line per setting")
     command.add_argument("--rows-csv", metavar="FILE", help="write every logged step of every run")
 
@@ -110,7 +120,12 @@ def _add_settings(group: Any) -> None:
         )
         about += "" if field.is_required() or field.default is None else f" ({field.default})"
         flag, kind = f"--{name.replace('_', '-')}", str if name in Seeds.model_fields else _axis
-        group.add_argument(flag, type=kind, metavar="X", help=about)
+        if name == "env_params":  # its commas belong to the table
+            group.add_argument(
+                flag, action="append", metavar="X", help=f"{about}; repeat for an axis"
+            )
+        else:
+            group.add_argument(flag, type=kind, metavar="X", help=about)
 
 
 def _axis(text: str) -> list[str]:

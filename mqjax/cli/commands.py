@@ -3,20 +3,24 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from mqjax import bench as benchmark
-from mqjax import exact, papers, reports, units
+from mqjax import exact, papers, problems, reports, tuning, units
 from mqjax.cli import printing
-from mqjax.envs import FiniteMDP
+from mqjax.envs import FiniteMDP, check_env
 from mqjax.figures import bench as bench_figure
 from mqjax.figures import papers as paper_figures
 from mqjax.figures import report as report_figures
+from mqjax.figures import studies as study_figures
 from mqjax.settings import NAMES, Settings, parse, read_settings
 from mqjax.spelling import choice
+from mqjax.studies import STUDIES
 from mqjax.sweeps import planning, run, slurm
 from mqjax.sweeps.grid import expand
 from mqjax.sweeps.store import Store, load, make_folder
@@ -35,8 +39,8 @@ def sweep(options: Namespace) -> None:
         raise ValueError("--out is missing. Name a folder for the results, or use --dry-run.")
     if not options.slurm and (options.slurm_option or options.max_jobs is not None):
         raise ValueError("--max-jobs and --slurm-option have no effect without --slurm. Add it.")
-    for config, problem in grid.configs.values() if options.metric else ():
-        reports.check_metric(options.metric, config, isinstance(problem.env, FiniteMDP))
+    for settings, problem, *_ in grid.configs.values() if options.metric else ():
+        reports.check_metric(options.metric, settings, isinstance(problem.env, FiniteMDP))
 
     store = Store(options.out or "")
     plan = planning.make(grid, store if options.out else None, options.memory)
@@ -58,15 +62,35 @@ def report(options: Namespace) -> None:
 
 
 def reproduce(options: Namespace) -> None:
-    names = [choice("experiment", name, papers.SWEEPS) for name in options.names]
+    def sweep(settings: Mapping[str, Any], folder: Path) -> pd.DataFrame:
+        plan = planning.make(expand(settings), store := Store(folder), memory=None)
+        return run.carry_out(plan, store, progress=True)
+
+    names = [choice("experiment", name, [*papers.SWEEPS, *STUDIES]) for name in options.names]
     seeds = {} if options.seeds is None else {"seeds": options.seeds}
+    expand({"problem": "star"} | seeds)  # refuse bad seeds before any tuning
     for name in dict.fromkeys(names or papers.SWEEPS):
-        store = Store(Path(options.out) / name)
-        plan = planning.make(expand(papers.SWEEPS[name] | seeds), store, memory=None)
-        results = run.carry_out(plan, store, progress=True)
-        printing.summary(reports.summarize(results, "q_bias" if name == "bias" else None))
-        print(f"Results: {store.folder}")
-        _save(paper_figures.draw(name, results), store.folder.parent, name)
+        folder = Path(options.out).expanduser() / name
+        if comparisons := STUDIES.get(name):
+            each = [tuning.tuned(one, sweep, folder, **seeds) for one in comparisons]
+            for one, results in zip(comparisons, each, strict=True):
+                print(one.title)
+                summary = reports.summarize(results, one.metric)
+                printing.summary(summary, [*one.varied, "learning_rate"])
+            figure = study_figures.draw(comparisons, each)
+        else:
+            results = sweep(papers.SWEEPS[name] | seeds, folder)
+            printing.summary(reports.summarize(results, "q_bias" if name == "bias" else None))
+            figure = paper_figures.draw(name, results)
+        print(f"Results: {folder}")
+        _save(figure, folder.parent, name)
+
+
+def check(options: Namespace) -> None:
+    settings = parse(Settings, vars(options))
+    name, problem = problems.find(settings.problem, settings.env_params)
+    check_env(problem.env)
+    print(f"{name}: no fault found.")
 
 
 def analyze(options: Namespace) -> None:
@@ -77,7 +101,9 @@ def analyze(options: Namespace) -> None:
         for name in ("depth", "eta", "breadth")
         if (values := getattr(options, name))
     }
-    problem = {name: getattr(options, name) for name in ("problem", "discount", "features")}
+    problem = {
+        name: getattr(options, name) for name in ("problem", "env_params", "discount", "features")
+    }
     analysis = exact.analyze(problem, **axes)
     if options.json:
         print(json.dumps(analysis))
@@ -126,9 +152,12 @@ def _report(results: pd.DataFrame, folder: Path, options: Namespace) -> None:
 
 def _write_csv(table: pd.DataFrame, path: Path) -> None:
     # A spreadsheet would take the name "=1.json" for a formula; "./" names the same file.
-    problems = table["problem"].str.replace(r"^(?=[=+\-@\t\r])", "./", regex=True)
+    names = table.columns.intersection(["problem", "data", "features", "rule"])
+    safe = {name: table[name].str.replace(r"^(?=[=+\-@\t\r])", "./", regex=True) for name in names}
+    if "ranges" in table:  # and "-1:1" too
+        safe["ranges"] = " " + table["ranges"]
     path.parent.mkdir(parents=True, exist_ok=True)
-    table.assign(problem=problems).to_csv(path, index=False)
+    table.assign(**safe).to_csv(path, index=False)
     print(f"Table: {path}")
 
 

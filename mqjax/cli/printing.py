@@ -14,9 +14,9 @@ from mqjax import reports, units
 _HEADINGS = {"final": "final", "run_mean": "over the run"}
 
 
-def summary(table: pd.DataFrame) -> None:
+def summary(table: pd.DataFrame, named_by: list[str] | None = None) -> None:
     for problem, metric, configs in reports.by_problem(table):
-        varied = reports.varied_settings(configs)
+        varied = named_by or reports.varied_settings(configs)
         for name, heading in _HEADINGS.items():
             rows = [
                 _settings(config, [*varied, "rank"] if name == "final" else varied)

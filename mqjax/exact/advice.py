@@ -53,7 +53,7 @@ def advise(model: Model, points: list[FixedPoint], least_eta: float) -> list[str
 
 
 def _describe(model: Model, point: FixedPoint) -> str:
-    calls = Lookahead(point.depth).simulator_calls(model.env)
+    calls = Lookahead(point.depth).shape(model.env).nodes
     text = f"depth {point.depth}, eta {point.eta:g}, with error {point.error:.4g}"
     if can_be_biased(model, point.depth):
         quick = calls * model.mu.size <= _QUICK_CALLS and model.shape[0] <= SMALL

@@ -52,7 +52,7 @@ class Limit(NamedTuple):
 
 def target_moments(model: Model, q: Any, depth: int, breadth: int = 1, seed: int = 0) -> Moments:
     lookahead, q = Lookahead(depth, breadth), np.asarray(q, float)
-    exact_mean, breadth = model.bellman(q, depth), lookahead.effective_breadth(model.env)
+    exact_mean, breadth = model.bellman(q, depth), lookahead.shape(model.env).draws
     if model.env.deterministic:
         return Moments(exact_mean, 0 * q, 0 * q, "exact")
     if bins := _affordable_atoms(model, depth, breadth):
@@ -64,9 +64,10 @@ def target_moments(model: Model, q: Any, depth: int, breadth: int = 1, seed: int
             mean, variance, 0 * q, "exact" if all(one.exact for one in pairs) else "binned"
         )
 
-    draws = max(int(_SAMPLED_CALLS / lookahead.simulator_calls(model.env) / q.size), 2)
+    draws = max(int(_SAMPLED_CALLS / lookahead.shape(model.env).nodes / q.size), 2)
     states, actions = np.indices(model.shape).reshape(2, -1).repeat(draws, axis=1)
-    values, tree = LinearQ(Tabular(len(q)), q.T), {"depth": depth, "breadth": breadth}
+    values = LinearQ(Tabular(len(q)), q.T)
+    tree: dict[str, Any] = {"depth": depth, "breadth": breadth}
     targets = build_targets(
         jax.random.key(seed), model.env, values, states, actions, **tree, discount=model.discount
     )

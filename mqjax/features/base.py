@@ -5,12 +5,15 @@ the run to which an element belongs. Weights end in a lane axis too, of size 1 i
 """
 
 import abc
-from typing import ClassVar, TypeAlias
+from collections.abc import Callable
+from typing import Self, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from mqjax.backend import separately
+from mqjax.draws import Stream
 from mqjax.envs.base import Observation
 
 Code: TypeAlias = PyTree
@@ -18,17 +21,24 @@ Code: TypeAlias = PyTree
 
 Weights = Float[Array, "*weights lanes"]
 Amounts = Float[Array, "A batch lanes"]
+Adder = Callable[[Weights, Amounts], Weights]
 
 
 class Features(eqx.Module):
     """A map φ of the observation, with weights [A, K], or of observation and action, with [K]."""
 
-    takes_action: ClassVar[bool] = False
-
     @property
     @abc.abstractmethod
     def size(self) -> int:
         """K, the length of φ."""
+
+    @property
+    def num_actions(self) -> int | None:
+        """A, if φ depends on the action."""
+        return None
+
+    def weight_shape(self, num_actions: int) -> tuple[int, ...]:
+        return (num_actions, self.size) if self.num_actions is None else (self.size,)
 
     @property
     def working_shape(self) -> tuple[int, ...]:
@@ -72,6 +82,19 @@ class Features(eqx.Module):
     @abc.abstractmethod
     def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
         """weights + Σ amount · φ(s, a), over actions and the batch."""
+
+    def linearized(self, weights: Weights, code: Code) -> tuple[Array, Adder]:
+        """`values`, and `add` with φ taken as the gradient of q at these weights."""
+        values = separately(self.values, weights, code)
+        return values, lambda base, amounts: self.add(base, code, amounts)
+
+    def initial(self, weights: Weights, streams: Stream) -> Weights:
+        """Where each run starts: at q's own weights, unless the map draws others."""
+        return weights
+
+    def fixed(self) -> Self:
+        """This map, without drawing initial weights."""
+        return self
 
 
 def spread(weights: Weights, batch_axes: int) -> Array:

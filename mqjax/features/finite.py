@@ -1,15 +1,14 @@
 """Features for observations that are state numbers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mqjax import checks
-from mqjax.arrays import FEW_ROWS, pick, total
+from mqjax.arrays import FEW_ROWS, add_columns, columns, pick, total
 from mqjax.features.base import Amounts, Features, Weights, spread
 
 States = Int[Array, "*batch"]
@@ -44,12 +43,8 @@ class Tabular(Features):
         return _look_up(weights, code)
 
     def add(self, weights: Weights, code: States, amounts: Amounts) -> Weights:
-        if self.is_wide and code.size == 1:  # unlike a scatter, this can be emitted inline
-            state = code[0, 0]
-            column = lax.dynamic_slice_in_dim(weights, state, 1, axis=1)
-            return lax.dynamic_update_slice_in_dim(weights, column + amounts, state, axis=1)
         if self.is_wide:
-            return weights.at[:, code, jnp.arange(code.shape[-1])].add(amounts)
+            return add_columns(weights, code, amounts)
         visited = jnp.arange(self.num_states)[:, None, None] == code
         return weights + jnp.where(visited, amounts[:, None], 0).sum(2)
 
@@ -58,8 +53,6 @@ class Table(Features):
     """Any features of state and action, listed in an array [S, A, K]. The weights are [K]."""
 
     table: Float[Array, "S A K"]
-
-    takes_action: ClassVar[bool] = True
 
     def __init__(self, table: Any) -> None:
         self.table = checks.finite_array("features", table)
@@ -72,6 +65,10 @@ class Table(Features):
     @property
     def size(self) -> int:
         return self.table.shape[-1]
+
+    @property
+    def num_actions(self) -> int:
+        return self.table.shape[-2]
 
     @property
     def is_wide(self) -> bool:
@@ -103,7 +100,7 @@ class Table(Features):
 def _look_up(q: Float[Array, "A S lanes"], states: States) -> Float[Array, "A *batch"]:
     if q.shape[1] <= FEW_ROWS:
         return pick(spread(q.swapaxes(0, 1), states.ndim), states)
-    return q[:, states, jnp.arange(q.shape[-1])]
+    return columns(q, states)
 
 
 def _check_state_numbers(observation: Any, num_states: int | None, rows: int) -> None:
@@ -113,7 +110,7 @@ def _check_state_numbers(observation: Any, num_states: int | None, rows: int) ->
         raise ValueError(
             f"the observation has shape {list(jnp.shape(observation))} and dtype "
             f"{jnp.result_type(observation)}, but these features need a state number. "
-            "Use Gaussian features for a vector of real numbers."
+            "Use Gaussian or Tile features for a vector of real numbers."
         )
     if num_states not in (None, rows):
         raise ValueError(

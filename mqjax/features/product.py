@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 from mqjax.arrays import total
 from mqjax.backend import separately
 from mqjax.envs.base import Observation
-from mqjax.features.base import Amounts, Code, Features, Weights, spread
+from mqjax.features.base import Amounts, Code, Weights, spread
+from mqjax.features.box import Coordinates, OverBox
 
 Factor = Float[Array, "entries *batch"]
 
@@ -24,7 +25,7 @@ _UNROLLED = 16  # terms that one loop can sum from registers
 _VECTOR = 32  # a wide map's last factor is at least this long, to fill the vector unit
 
 
-class ProductFeatures(Features):
+class ProductFeatures(OverBox):
     """φ[i, j, …] = factors[0][i] · factors[1][j] · …, flattened in row-major order."""
 
     @property
@@ -33,7 +34,7 @@ class ProductFeatures(Features):
         """The length of each factor."""
 
     @abc.abstractmethod
-    def factors(self, coordinates: tuple[Float[Array, "*batch"], ...]) -> list[Factor]: ...
+    def factors(self, coordinates: Coordinates) -> list[Factor]: ...
 
     @property
     def size(self) -> int:
@@ -54,13 +55,9 @@ class ProductFeatures(Features):
         return tuple(math.prod(self.shape[group]) for group in _groups(self.shape))
 
     def __call__(self, observation: Observation) -> Float[Array, " K"]:
-        self.check_fits(observation, None)
-        return _outer(self.factors(self.unpack(jnp.asarray(observation)))).ravel()
+        return _outer(self.factors(self._coordinates(observation))).ravel()
 
-    def unpack(self, observation: Observation) -> tuple[Array, ...]:
-        return tuple(observation)
-
-    def encode(self, unpacked: tuple[Array, ...]) -> Code:
+    def encode(self, unpacked: Coordinates) -> Code:
         factors = separately(self.factors, unpacked)
         if not self.is_wide:
             return factors

@@ -14,11 +14,3 @@ __all__ = [
     "Rule",
     "TargetNetwork",
 ]
-
-BY_NAME: dict[str, type[Rule]] = {
-    "q-learning": QLearning,
-    "target-network": TargetNetwork,
-    "regularized-target": RegularizedTarget,
-    "coupled": Coupled,
-    "greedy-gq": GreedyGQ,
-}

@@ -29,7 +29,7 @@ class Batch(Protocol):
         """τ_n(s, a), with q at the leaves kept within ±clip."""
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        """weights + the mean over the batch of amount · φ(s, a)."""
+        """weights + the mean over the batch of amount · φ(s, a); a network's φ is its gradient."""
 
 
 class Decaying(eqx.Module):
@@ -69,6 +69,8 @@ class Rule(eqx.Module):
     optimizer: Callable[[Array], Any] | None = eqx.field(static=True, default=None)
 
     differentiates_target: ClassVar[bool] = False
+    needs_linear: ClassVar[bool] = False  # a linear q, with |φ| ≤ 1
+    takes_eta: ClassVar[bool] = True  # from the settings
 
     def __post_init__(self) -> None:
         self.learning_rate = checked_rate("learning_rate", self.learning_rate)

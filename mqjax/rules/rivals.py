@@ -16,19 +16,22 @@ from mqjax.rules.base import Batch, Proposal, Rate, Rule, Step, checked_rate, ra
 
 
 class TargetNetwork(Rule):
-    """The target uses a copy u of w, taken every `target_period` steps, with q kept within ±`clip`.
+    """The target uses a copy u of w, taken every `target_period` steps.
 
-    Chen, Clarke and Maguluri, arXiv:2203.02628.
+    Given a `clip`, leaves keep q within ±clip: Chen, Clarke and Maguluri, arXiv:2203.02628.
     """
 
-    target_period: Any = eqx.field(kw_only=True)
-    clip: Any = eqx.field(kw_only=True)
+    target_period: Any = eqx.field(kw_only=True, default=100)
+    clip: Any = eqx.field(kw_only=True, default=None)
+
+    takes_eta: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         period = checks.count("target_period", self.target_period, "Use 100, say.", most=2**31 - 1)
         self.target_period = np.array(period, np.int32)
-        self.clip = checks.scalar("clip", self.clip, "(0, inf)", "Use max |r| / (1 − γ).")
+        if self.clip is not None:
+            self.clip = checks.scalar("clip", self.clip, "(0, inf)", "Use max |r| / (1 − γ).")
 
     def second_weights(self, weights: Weights) -> Weights:
         return weights
@@ -80,6 +83,9 @@ class Coupled(_TwoSpeeds):
     Carvalho, Melo and Santos, NeurIPS 2020.
     """
 
+    needs_linear: ClassVar[bool] = True
+    takes_eta: ClassVar[bool] = False
+
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
         beta, value = rates_at(self.second_rate, step, weights), batch.value(weights)
         return Proposal(
@@ -94,6 +100,8 @@ class GreedyGQ(_TwoSpeeds):
     """
 
     differentiates_target: ClassVar[bool] = True
+    needs_linear: ClassVar[bool] = True
+    takes_eta: ClassVar[bool] = False
 
     def second_weights(self, weights: Weights) -> Weights:
         return jnp.zeros_like(weights)

@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mqjax import checks
-from mqjax.configs import Config, find_problem, resolve
+from mqjax.configs import Config, Resolver
 from mqjax.settings import Seeds, Settings, by_name, parse, variants_of
 
 MAX_CONFIGS, MAX_ROWS = 10**5, 10**8
+
+_WHEN = dict.fromkeys(("breadth", "estimator"), "from depth 2, in a random environment")
+_WHEN["beam"] = "where the tree is wider than it"
 
 
 class Grid(NamedTuple):
@@ -24,14 +26,14 @@ class Grid(NamedTuple):
 def expand(settings: Mapping[str, Any]) -> Grid:
     """Every list is an axis, and each of `variants` is laid over the top level."""
     top = by_name(settings, "variants")
-    seeds, problem_named = _seeds(parse(Seeds, top)), cache(find_problem)
+    seeds, resolve = _seeds(parse(Seeds, top)), Resolver()
     configs: dict[str, Config] = {}
     idle: dict[str, list[bool]] = {}
     twins: dict[str, None] = {}
     for variant in variants_of(top):
         for values in _product({name: top[name] for name in top if name != "variants"} | variant):
             asked = parse(Settings, values)
-            config = resolve(asked, *problem_named(asked.problem))
+            config = resolve(asked)
             problem = config.settings.problem
             if (first := configs.setdefault(config.id, config).settings.problem) != problem:
                 twins[f"{problem} is the same problem as {first}, and runs once."] = None
@@ -51,7 +53,7 @@ def expand(settings: Mapping[str, Any]) -> Grid:
 
 def _note(name: str, idle: list[bool]) -> str:
     where = "here" if all(idle) else "in some settings"
-    why = " (it matters only from depth 2, in a random environment)" * (name == "breadth")
+    why = f" (it matters only {_WHEN[name]})" if name in _WHEN else ""
     return (
         f"{name} has no effect {where}{why}, so it is not swept{'' if all(idle) else ' in those'}."
     )

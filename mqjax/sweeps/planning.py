@@ -15,8 +15,9 @@ from mqjax import backend, checks, units
 from mqjax.assembly import assemble, dials
 from mqjax.draws import Stream
 from mqjax.settings import DIALS
+from mqjax.storage import versions
 from mqjax.sweeps.grid import Grid, expand
-from mqjax.sweeps.store import Entry, Store, versions
+from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs
 from mqjax.training.groups import Group
@@ -37,6 +38,11 @@ class Task(NamedTuple):
         """Those that remain."""
         done = self.checkpoint.about["step"] if self.checkpoint else 0
         return self.group.experiment.steps - done
+
+    @property
+    def simulator_calls(self) -> int:
+        last, calls = self.group.experiment.steps, self.group.experiment.simulator_calls
+        return len(self.ids) * (calls(last) - calls(last - self.steps))
 
     @property
     def seconds(self) -> float:
@@ -65,7 +71,7 @@ class Plan:
 
     @property
     def simulator_calls(self) -> int:
-        return sum(len(t.ids) * t.steps * t.group.experiment.calls_per_step for t in self.tasks)
+        return sum(task.simulator_calls for task in self.tasks)
 
     @property
     def training_bytes(self) -> int:
@@ -150,8 +156,10 @@ def make(
 def by_structure(grid: Grid) -> list[list[str]]:
     """Config ids, in sets that differ only in their dials."""
     structures = defaultdict(list)
-    for config_id, (settings, _) in grid.configs.items():
-        structures[tuple(value for name, value in settings if name not in DIALS)].append(config_id)
+    for config_id, config in grid.configs.items():
+        # A dial that is switched off, such as `clip`, is part of the structure.
+        fixed = (value is None if name in DIALS else value for name, value in config.settings)
+        structures[tuple(fixed)].append(config_id)
     return list(structures.values())
 
 
@@ -160,7 +168,7 @@ def _group(grid: Grid, ids: list[RunId], memory: int | None) -> Group:
     config_ids, which = np.unique([config_id for config_id, _ in ids], return_inverse=True)
     configs = [grid.configs[config_id] for config_id in config_ids]
     streams = Stream.from_seeds(np.array([seed for _, seed in ids], np.uint32))
-    each = [dials(config.settings) for config in configs]
+    each = list(map(dials, configs))
     return Group(assemble(configs[0]), each, which, streams, memory)
 
 

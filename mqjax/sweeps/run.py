@@ -14,8 +14,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from mqjax import workers
-from mqjax.problems import Problem
-from mqjax.settings import Settings
+from mqjax.configs import Config
 from mqjax.sweeps import planning, tables
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.planning import Plan, Task
@@ -140,7 +139,7 @@ def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndar
     steps = np.tile(experiment.logged_steps, (count, 1))
     columns = log | {
         "step": steps,
-        "simulator_calls": steps * experiment.calls_per_step,
+        "simulator_calls": experiment.simulator_calls(steps),
         "seconds": steps / experiment.steps * (training.seconds / count),
     }
     settings = _settings(grid, dict(task.ids))
@@ -148,7 +147,7 @@ def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndar
 
 
 def _settings(grid: Grid, config_ids: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    def described(settings: Settings, problem: Problem) -> dict[str, Any]:
-        return settings.model_dump() | {"problem_id": f"p{problem.fingerprint[:7]}"}
+    def described(config: Config) -> dict[str, Any]:
+        return config.settings.model_dump() | {"problem_id": f"p{config.problem.fingerprint[:7]}"}
 
-    return {name: described(*grid.configs[name]) for name in config_ids}
+    return {name: described(grid.configs[name]) for name in config_ids}

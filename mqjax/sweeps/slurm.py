@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mqjax import checks
+from mqjax import checks, plugins
 from mqjax.assembly import assemble
 from mqjax.sweeps import planning, run
 from mqjax.sweeps.grid import Grid
@@ -35,6 +35,11 @@ class Shard:
     memory: float | None
 
     def __call__(self) -> None:
+        for code in _users_code(self.grid):
+            if plugins.load("code", code.name).fingerprint != code.fingerprint:
+                raise ValueError(
+                    f"{code.name} was edited after this job was submitted. Submit again."
+                )
         plan = planning.make(self.grid, self.store, self.memory, self.runs)
         print(
             f"Process {os.getpid()}: {plan.new_runs} of {len(self.runs)} runs to train", flush=True
@@ -68,6 +73,9 @@ def submit(
         raise ValueError(
             f"out={str(store.folder)!r} has a % in its path, which Slurm expands. Rename it."
         )
+    # Tasks inherit this, and need it to find the user's modules.
+    folders = [str(code.folder) for code in _users_code(plan.grid)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
     try:
         executor = _submitit().AutoExecutor(
             store.folder / "slurm",
@@ -119,6 +127,10 @@ def _split(grid: Grid, shards: int) -> list[set[RunId]]:
     return [
         {runs[index] for index in np.flatnonzero(owners == owner)} for owner in np.unique(owners)
     ]
+
+
+def _users_code(grid: Grid) -> set[plugins.Plugin]:
+    return {code for config in grid.configs.values() for code in config.users_code}
 
 
 def _submitit() -> Any:

@@ -1,7 +1,7 @@
 """A folder of results, which processes can share and a kill cannot damage.
 
-Each file is safetensors with a JSON header. It is named after the runs in it, and appears whole
-or not at all, so no locks are needed. docs/sweeps.md describes the format.
+Each file is named after the runs in it, and appears whole or not at all, so no locks are needed.
+docs/format.md describes it.
 """
 
 import hashlib
@@ -9,22 +9,19 @@ import json
 import os
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
+import safetensors
 
+from mqjax import storage
 from mqjax.sweeps import tables
 from mqjax.sweeps.tables import RunId, Runs
 
-FORMAT = 1
 _ABANDONED_SECONDS = 3600
 
 
@@ -58,24 +55,14 @@ class Shelf(NamedTuple):
     def entries(self) -> Iterator[Entry]:
         for path in sorted(self.folder.glob("[!.]*.safetensors")):
             with suppress(FileNotFoundError):  # another process has finished with a checkpoint
-                yield Entry(path, _header(path))
+                yield Entry(path, storage.header(path, "Delete it and sweep again."))
 
     def write(self, ids: list[RunId], arrays: dict[str, Any], **about: Any) -> None:
-        header = json.dumps({"format": FORMAT, "versions": versions(), "runs": ids, **about})
-        contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-        partial = self.folder / f".{uuid.uuid4().hex}.partial"
         try:
-            self.folder.mkdir(exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(safetensors.numpy.save(contiguous, {"mqjax": header}))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path(ids))
+            storage.write(self.path(ids), arrays, {"runs": ids, **about})
         except OSError as error:
             advice = "What was stored is safe: make room, and run the same sweep again."
             raise OSError(f"cannot write in {self.folder} ({error.strerror}). {advice}") from error
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 class Store:
@@ -136,11 +123,6 @@ def load_weights(out: str | os.PathLike[str]) -> dict[RunId, np.ndarray]:
     return weights
 
 
-@cache
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("mqjax", "jax", "jaxlib", "numpy", "optax")}
-
-
 def _stored(out: str | os.PathLike[str]) -> list[Entry]:
     if entries := list(Store(out).results.entries()):
         return entries
@@ -148,16 +130,3 @@ def _stored(out: str | os.PathLike[str]) -> list[Entry]:
         f"out={str(out)!r} holds no finished runs. Name a folder that a sweep wrote, "
         "or DIR/NAME after `mqjax reproduce NAME --out DIR`."
     )
-
-
-def _header(path: Path) -> dict[str, Any]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            about = json.loads(file.metadata()["mqjax"])
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged ({error}). Delete it and sweep again.") from None
-    if about["format"] > FORMAT:
-        raise ValueError(
-            f"{path} has format {about['format']}, newer than {FORMAT}. Upgrade mqjax."
-        )
-    return about

@@ -13,105 +13,141 @@ from mqjax.arrays import cast, merge_axes, over, pick, take
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import State, widened
+from mqjax.experience import Experience, try_out
 from mqjax.features.base import Code, Features, Weights
-from mqjax.lookahead import Forest, Paths
+from mqjax.forest import Forest, Paths, stepping
+from mqjax.models.base import Knowledge
 from mqjax.rules.base import PerPair
+from mqjax.sources.base import Pairs
 from mqjax.training.experiment import Experiment
 
 
-class Batch(NamedTuple):
-    """What a rule sees of one step; see `rules.base.Batch`."""
+class Trees(NamedTuple):
+    """One step's pairs, and what can be known of their targets without weights."""
 
-    experiment: Experiment
     root: Code
     action: Int[Array, "batch lanes"]
     target: Callable[..., PerPair]
     gains: Float[Array, "paths batch lanes"]  # discounted rewards on some paths from the roots
 
+
+class Batch:
+    """What a rule sees of one step, at that step's weights; see `rules.base.Batch`."""
+
+    def __init__(self, features: Features, trees: Trees, weights: Weights) -> None:
+        self._features, self._trees, self._weights = features, trees, weights
+        self.target, self.gains = trees.target, trees.gains
+        self._q, self._add = features.linearized(weights, trees.root)
+
     def value(self, weights: Weights) -> PerPair:
-        features = self.experiment.q.features
-        return separately(lambda: pick(features.values(weights, self.root), self.action))
+        q = self._q if weights is self._weights else self._values(weights)
+        return separately(pick, q, self._trees.action)
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        taken = jnp.arange(self.experiment.env.num_actions)[:, None, None] == self.action
-        per_action = separately(lambda: jnp.where(taken, amounts / len(amounts), 0))
-        return self.experiment.q.features.add(weights, self.root, per_action)
+        taken = jnp.arange(len(self._q))[:, None, None] == self._trees.action
+        return self._add(weights, separately(lambda: jnp.where(taken, amounts / len(amounts), 0)))
+
+    def _values(self, weights: Weights) -> Array:
+        return separately(self._features.values, weights, self._trees.root)
 
 
-def encode(experiment: Experiment, states: State, batch: tuple[int, ...]) -> Code:
+def encode(
+    experiment: Experiment, states: State, batch: tuple[int, ...], observed: bool = False
+) -> Code:
+    """Of the simulator's states, or if they are `observed` already, of observations."""
+
     def unpack(state: State) -> Any:
-        return experiment.q.features.unpack(cast(experiment.env.observe(state), experiment.dtype))
+        observation = state if observed else experiment.env.observe(state)
+        return experiment.q.features.unpack(cast(observation, experiment.dtype))
 
     return experiment.q.features.encode(over(batch, unpack, states))
 
 
-def prepare(
-    experiment: Experiment, player: Any, streams: Stream, steps: Int[Array, " block"], room: int
-) -> Callable[[Int[Array, ""]], Batch]:
-    """Draw a block's pairs; return a function from a position in the block to its batch.
-
-    Trees do not depend on the weights, so small ones all grow at once, outside the sequential
-    updates. Others grow when their turn comes, and depth-first if they have more leaves than
-    there is `room` for. The draws are the same each way.
-    """
-    features, lookahead, env = experiment.q.features, experiment.lookahead, experiment.env
-    slots = jnp.arange(experiment.batch_size)[:, None]
-    pair_streams, tree_streams = (streams.fork(purpose).fork(slots) for purpose in range(2))
-    bits = pair_streams.fork(steps[:, None, None]).first
+def draw(experiment: Experiment, player: Any, streams: Stream, steps: Array) -> Pairs:
+    """A block's root pairs, as [block, batch, lanes]."""
+    env, dtype = experiment.env, experiment.dtype
+    bits = _addressed(experiment, streams, 0, steps[:, None, None]).first
     states, actions = separately(experiment.source.sample, player, bits, steps[0])
-    roots = (
-        cast(widened(env, states), experiment.dtype),
-        actions.astype(jnp.int32),
-        steps[:, None, None],
-    )
+    actions = actions.astype(jnp.int32)
+    if isinstance(states, Experience):
+        return states, actions
+    states = cast(widened(env, states), dtype)
+    if experiment.model is None:
+        return states, actions
+    noise = _addressed(experiment, streams, 1, steps[:, None, None]).fork(0)
+    return try_out(env, noise, states, actions, dtype), actions
 
-    def plant(states: State, actions: Array, steps: Array) -> Forest:
+
+def prepare(
+    experiment: Experiment,
+    pairs: Pairs,
+    knowledge: Knowledge,
+    streams: Stream,
+    steps: Int[Array, " block"],
+    room: int,
+) -> Callable[[Int[Array, ""]], Trees]:
+    """Return a function from a position in the block to its trees.
+
+    Full trees do not depend on the weights, so small ones all grow at once, outside the
+    sequential updates. Others grow when their turn comes, and depth-first if they have more
+    leaves than there is `room` for. The draws are the same each way.
+    """
+    features, shape, model = experiment.q.features, experiment.shape, experiment.model
+    observed, roots = isinstance(pairs[0], Experience), (*pairs, steps[:, None, None])
+    simulator = stepping(experiment.env) if model is None else partial(model.step, knowledge)
+    tidy, has_gaps = experiment.rule.differentiates_target, model is not None and model.has_gaps
+
+    def plant(states: State, actions: Array, steps: Array) -> tuple[Code, Forest]:
         discount = jnp.broadcast_to(experiment.discount, actions.shape)
-        parts = tree_streams.fork(steps), states, actions, discount
-        flat = merge_axes(parts, actions.ndim)
-        return Forest(lookahead, env, *flat)._replace(tidy=experiment.rule.differentiates_target)
+        parts = _addressed(experiment, streams, 1, steps), states, actions, discount
+        forest = Forest(shape, simulator, *merge_axes(parts, actions.ndim))
+        forest = forest._replace(tidy=tidy, has_gaps=has_gaps)
+        here = states.observation if observed else states
+        return encode(experiment, here, actions.shape, observed), forest
 
     def leaf_values(weights: Weights, clip: Array | None, leaves: Code) -> Array:
-        values = _linear_values if experiment.rule.differentiates_target else _linear_values.fun
-        q = values(features, weights, leaves)
+        q = (_linear_values if tidy else _linear_values.fun)(features, weights, leaves)
         return q if clip is None else jnp.clip(q, -clip, clip)
 
     def grow(states: State, actions: Array, steps: Array) -> tuple[Code, Array, Code, Paths]:
-        leaves, paths = _unflatten(plant(states, actions, steps).expand()[:2], actions.shape)
-        root = encode(experiment, states, actions.shape)
-        return root, actions, encode(experiment, leaves, paths.gain.shape), paths
+        root, forest = plant(states, actions, steps)
+        leaves, paths = _unflatten(forest.expand()[:2], actions.shape)
+        return root, actions, encode(experiment, leaves, paths.gain.shape, observed), paths
 
-    def grown(root: Code, actions: Array, leaves: Code, paths: Paths) -> Batch:
+    def grown(root: Code, actions: Array, leaves: Code, paths: Paths) -> Trees:
         def target(weights: Weights, clip: Array | None = None) -> PerPair:
-            q = leaf_values(weights, clip, leaves)
-            return paths.backup(q, lookahead.fan(env), lookahead.depth - 1)[0]
+            return paths.backup(leaf_values(weights, clip, leaves), shape, shape.depth - 1)[0]
 
-        return Batch(experiment, root, actions, target, paths.gain)
+        return Trees(root, actions, target, paths.gain)
 
-    def depth_first(states: State, actions: Array, steps: Array) -> Batch:
-        forest, pairs = plant(states, actions, steps), actions.shape
+    def on_demand(states: State, actions: Array, steps: Array) -> Trees:
+        (root, forest), pairs = plant(states, actions, steps), actions.shape
 
         def q(weights: Weights, clip: Array | None, leaves: State, batch: tuple[int, ...]) -> Array:
-            code = encode(experiment, _unflatten(leaves, pairs), (batch[0], *pairs))
+            code = encode(experiment, _unflatten(leaves, pairs), (batch[0], *pairs), observed)
             return leaf_values(weights, clip, code).reshape(-1, *batch)
 
         def target(weights: Weights, clip: Array | None = None) -> PerPair:
             most_leaves = max(room // actions.size, 1)
             return forest.targets(partial(q, weights, clip), most_leaves).reshape(pairs)
 
-        gains = _unflatten(forest.root().paths.gain, pairs)
-        return Batch(experiment, encode(experiment, states, pairs), actions, target, gains)
+        return Trees(root, actions, target, _unflatten(forest.root().paths.gain, pairs))
 
-    lanes = actions.shape[-1]
+    lanes = pairs[1].shape[-1]
     leaves = lanes * experiment.leaves_per_step
-    if leaves > room:
-        return lambda position: depth_first(*take(roots, position))
+    if leaves > room or shape.prunes:
+        return lambda position: on_demand(*take(roots, position))
     if leaves * len(steps) > room or not layout.grows_ahead(lanes):
         return lambda position: grown(*grow(*take(roots, position)))
     block, step_axes = grow(*roots), (features.batch_axis, 0, features.batch_axis + 1, 1)
     return lambda position: grown(
         *(take(part, position, axis) for part, axis in zip(block, step_axes, strict=True))
     )
+
+
+def _addressed(experiment: Experiment, streams: Stream, purpose: int, steps: Array) -> Stream:
+    """A stream for each step and place in the batch: to draw the pair (0), or its tree (1)."""
+    return streams.fork(purpose).fork(jnp.arange(experiment.batch_size)[:, None]).fork(steps)
 
 
 @jax.custom_vjp

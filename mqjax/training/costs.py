@@ -31,24 +31,33 @@ class Costs(NamedTuple):
 
 
 def estimate(experiment: Experiment) -> Costs:
-    env, source, weights = experiment.env, experiment.source, experiment.q.weights.size
-    number = np.dtype(experiment.dtype).itemsize
+    env, source, model, batch = (
+        experiment.env,
+        experiment.source,
+        experiment.model,
+        experiment.batch_size,
+    )
+    number, shape = np.dtype(experiment.dtype).itemsize, experiment.shape
+    state, seen = (sum(x.size for x in jax.tree.leaves(part)) for part in first_state(env))
     # With the action, and whatever the dtypes, a pair is at most this large.
-    pair = number * (1 + sum(leaf.size for leaf in jax.tree.leaves(first_state(env)[0])))
+    pair = number * (1 + (state if model is None else max(state, 2 * seen + 2)))
+    known, model_products = (0, 0) if model is None else model.numbers(env)
     ring = source.capacity + experiment.block if isinstance(source, Replay) else 0
-    kept = number * (4 * weights + _LOG_COLUMNS * experiment.log_points) + pair * ring
-    block = 4 * pair * experiment.block * (1 + experiment.batch_size)
+    learned = 4 * experiment.q.weights.size + known
+    kept = number * (learned + _LOG_COLUMNS * experiment.log_points) + pair * ring
+    block = 4 * pair * experiment.block * (1 + batch)
+
     products = experiment.q.features.products(env.num_actions)
-    evaluations = experiment.leaves_per_step + 3 * experiment.batch_size + experiment.plays
+    greedy_steps = experiment.eval_episodes * (experiment.time_limit or 0) * experiment.log_points
+    played = experiment.plays + greedy_steps / experiment.steps
+    multiplied = products * (batch * (shape.evaluations + 3) + played)
+    multiplied += model_products * (batch * shape.nodes + 24)
+    nodes = batch * shape.nodes + played + 2
+    leaf_bytes = 3 * pair + number * (32 + 2 * seen + (products + model_products) // 8)
     return Costs(
         shared_bytes=sum(x.nbytes for x in jax.tree.leaves(experiment) if eqx.is_array(x)),
         # A checkpoint holds a second copy while it is written.
-        run_bytes=2 * kept + block,
-        leaf_bytes=3 * pair + number * (32 + products // 8),
-        update_ns=number
-        / 4
-        * (
-            _NS_PER_NODE * (experiment.calls_per_step + 2)
-            + _NS_PER_PRODUCT * products * evaluations
-        ),
+        run_bytes=2 * kept + block + leaf_bytes * experiment.eval_episodes,
+        leaf_bytes=leaf_bytes,
+        update_ns=number / 4 * (_NS_PER_NODE * nodes + _NS_PER_PRODUCT * multiplied),
     )

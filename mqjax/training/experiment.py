@@ -9,10 +9,13 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax import checks
 from mqjax.envs.base import Environment, check_interface
-from mqjax.lookahead import Lookahead
-from mqjax.q_functions import LinearQ
+from mqjax.experience import Unsimulated
+from mqjax.lookahead import Lookahead, Shape
+from mqjax.models import Model
+from mqjax.policies import episode_limit, required_limit
+from mqjax.q_functions import NetworkQ, TrainableQ
 from mqjax.rules import Rule
-from mqjax.sources import Replay, Source
+from mqjax.sources import Logged, Replay, Source
 from mqjax.spelling import choice
 
 MAX_STEPS = 2_000_000_000  # the step counter is an int32
@@ -34,70 +37,110 @@ class Experiment(eqx.Module):
     """Four independent choices on one environment: q-function, source, lookahead and rule.
 
     Args:
-        q: the features and the initial weights.
+        q: the features or the network, and the initial weights.
+        model: learns from the real steps, and grows the tree below them. By default `env` does.
         steps: weight updates, each after one step of play if the source is `Replay`.
         batch_size: pairs averaged in one update.
-        block: steps whose pairs are drawn together. Only `Replay`'s results depend on it.
+        block: steps whose pairs are drawn together. `Replay` and models refresh that often.
         log_points: rows of metrics, evenly spaced, at most `steps`. They never alter learning.
+        time_limit: steps at which an episode is cut, in place of the environment's own.
+        eval_episodes: greedy episodes played for each row of metrics.
     """
 
     env: Environment
-    q: LinearQ
+    q: TrainableQ
     source: Source
     rule: Rule
     lookahead: Lookahead
+    model: Model | None
     discount: Float[Array, ""]
     steps: int = eqx.field(static=True)
     batch_size: int = eqx.field(static=True)
     block: int = eqx.field(static=True)
     log_points: int = eqx.field(static=True)
     dtype: str = eqx.field(static=True)
+    time_limit: int | None = eqx.field(static=True)
+    eval_episodes: int = eqx.field(static=True)
 
     def __init__(
         self,
         *,
         env: Environment,
-        q: LinearQ,
+        q: TrainableQ,
         source: Source,
         rule: Rule,
         discount: ArrayLike,
         steps: int,
         lookahead: Lookahead | None = None,
+        model: Model | None = None,
         batch_size: int = 1,
         block: int = BLOCK,
         log_points: int = 100,
         dtype: str = "float32",
+        time_limit: int | None = None,
+        eval_episodes: int = 0,
     ) -> None:
         check_interface(env)
         self.env = env
-        self.q = checks.instance("q", q, LinearQ, "mq.LinearQ(features, weights)")
+        self.q = checks.instance("q", q, TrainableQ, "mq.LinearQ or mq.NetworkQ")
         self.source = checks.instance("source", source, Source, "one from mq.sources")
         self.rule = checks.instance("rule", rule, Rule, "one from mq.rules")
         lookahead = Lookahead() if lookahead is None else lookahead
         self.lookahead = checks.instance("lookahead", lookahead, Lookahead, "mq.Lookahead(depth)")
+        self.model = model and checks.instance("model", model, Model, "one from mq.models")
+        if model is not None and model.logs is None and isinstance(source, Logged):
+            self.model = model.with_logs(env, source)
         self.steps = check_steps(steps)
         self.batch_size = checks.count("batch_size", batch_size, "Use 1, say.", most=MAX_BATCH)
         self.block = checks.count("block", block, "Use the default, 32.", most=MAX_BLOCK)
         self.log_points = min(checks.count("log_points", log_points, "Use 100."), self.steps)
         self.dtype = choice("dtype", getattr(dtype, "__name__", dtype), ("float32", "float64"))
         self.discount = check_discount(discount, self.dtype)
+        fix = "Use 10, say, or 0 for none."
+        self.eval_episodes = checks.count("eval_episodes", eval_episodes, fix, least=0, most=4096)
+        self.time_limit = (required_limit if eval_episodes else episode_limit)(env, time_limit)
 
-        self.lookahead.check_size(env)
-        self.q.check_fits(env)
-        self.source.check_fits(env)
+        self._check_combination()
+        self.lookahead.check_size(self.model or env)
+        for part in filter(None, (self.q, self.source, self.model)):
+            part.check_fits(env)
+
+    def _check_combination(self) -> None:
+        if isinstance(self.q, NetworkQ) and self.rule.needs_linear:
+            raise ValueError(
+                f"rule={type(self.rule).__name__} multiplies φ by its second weights, so it needs "
+                "a linear q, not features='network'. Use another rule, or other features."
+            )
+        logged = isinstance(self.source, Logged)
+        if logged and self.model is None and self.lookahead.depth > 1:
+            raise ValueError(
+                f"depth={self.lookahead.depth} needs a model, since logs hold no states that a "
+                "simulator could go on from. Use model='learned', or depth=1."
+            )
+        if isinstance(self.env, Unsimulated) and (not logged or self.eval_episodes):
+            self.env.refuse()
 
     @property
     def plays(self) -> bool:
         return isinstance(self.source, Replay)
 
     @property
-    def calls_per_step(self) -> int:
-        """Simulator calls: every node of every tree, and the step of play."""
-        return self.batch_size * self.lookahead.simulator_calls(self.env) + self.plays
+    def shape(self) -> Shape:
+        """Of each tree."""
+        return self.lookahead.shape(self.model or self.env)
 
     @property
     def leaves_per_step(self) -> int:
-        return self.batch_size * self.lookahead.leaves(self.env)
+        return self.batch_size * self.shape.leaves
+
+    def simulator_calls(self, steps: Any) -> Any:
+        """Steps of the true environment in the first `steps` steps of a run, without evaluation."""
+        if isinstance(self.source, Logged):
+            return 0 * steps
+        if self.model is None:
+            return steps * (self.batch_size * self.shape.nodes + self.plays)
+        # Play keeps its steps for replay, after one block of them from start states.
+        return steps + self.block * (steps > 0) if self.plays else steps * self.batch_size
 
     @property
     def blocks(self) -> int:

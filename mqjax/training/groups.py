@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from mqjax import backend, checks, layout, units
+from mqjax import backend, checks, layout, models, units
 from mqjax.arrays import cast
 from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
@@ -55,7 +55,7 @@ class Group:
         self.layout = layout.for_runs(
             self.runs,
             experiment.leaves_per_step,
-            experiment.q.features.is_wide,
+            experiment.q.features.is_wide or isinstance(experiment.model, models.Network),
             run_bytes=self.costs.run_bytes,
             leaf_bytes=self.costs.leaf_bytes,
             budget=budget - self.costs.shared_bytes,

@@ -17,10 +17,12 @@ from mqjax.arrays import take, where
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.features.base import Weights
-from mqjax.sources import Player, Replay
-from mqjax.training import batches, metrics
+from mqjax.sources import Logged, Replay
+from mqjax.sources.replay import Player
+from mqjax.training import batches, metrics, modelling
 from mqjax.training.experiment import Experiment
 from mqjax.training.metrics import QTable, Tally
+from mqjax.training.modelling import Modelling
 
 
 class Purpose(IntEnum):
@@ -29,6 +31,9 @@ class Purpose(IntEnum):
     START = 0
     PLAY = 1
     LEARN = 2
+    WEIGHTS = 3
+    MODEL = 4
+    EVALUATE = 5
 
 
 class Lanes(NamedTuple):
@@ -49,25 +54,31 @@ class Learner(NamedTuple):
 
 class Progress(NamedTuple):
     learner: Learner
+    model: Modelling | None  # it changes only between blocks
     step: Int[Array, ""]
     row: Int[Array, ""]
     log: dict[str, Array]  # each [log_points, lanes]
 
 
 def init(lanes: Lanes) -> Progress:
-    experiment, streams, optimal_q, _ = lanes
-    weights = jnp.asarray(experiment.q.weights)
-    weights = weights.reshape(*weights.shape[:-1], *experiment.q.features.working_shape, 1)
+    experiment, streams, _, _ = lanes
+    features, weights = experiment.q.features, jnp.asarray(experiment.q.weights)
+    weights = weights.reshape(*weights.shape[:-1], *features.working_shape, 1)
     weights = jnp.broadcast_to(weights, weights.shape[:-1] + streams.first.shape)
-    player = None
+    weights = features.initial(weights, streams.fork(Purpose.WEIGHTS))
+    player = model = None
+    if experiment.model is not None:
+        model = modelling.start(experiment, experiment.model, streams.fork(Purpose.MODEL))
     if isinstance(source := experiment.source, Replay):
-        start = streams.fork(Purpose.START)
-        player = source.start(experiment.env, start, experiment.block, weights.dtype)
-    tally = Tally.start(experiment, weights)
-    row = jax.eval_shape(lambda: metrics.measure(experiment, weights, tally, optimal_q))
+        start, records = streams.fork(Purpose.START), model is not None
+        player = source.start(experiment.env, start, experiment.block, weights.dtype, records)
+    learner = Learner(
+        weights, experiment.rule.init(weights), player, Tally.start(experiment, weights)
+    )
+    progress = Progress(learner, model, jnp.int32(0), jnp.int32(0), {})
+    row = jax.eval_shape(partial(_row, lanes), progress)
     log = jax.tree.map(lambda x: jnp.zeros((experiment.log_points, *x.shape), x.dtype), row)
-    learner = Learner(weights, experiment.rule.init(weights), player, tally)
-    return Progress(learner, jnp.int32(0), jnp.int32(0), log)
+    return progress._replace(log=log)
 
 
 def advance(progress: Progress, lanes: Lanes, until: Int[Array, ""]) -> Progress:
@@ -77,34 +88,34 @@ def advance(progress: Progress, lanes: Lanes, until: Int[Array, ""]) -> Progress
 
 def run(lanes: Lanes) -> Progress:
     """Train from start to finish, as one `scan` over the blocks."""
-    block = partial(_block, lanes, lanes.experiment.steps)
-    return lax.scan(lambda now, _: (block(now), None), init(lanes), length=lanes.experiment.blocks)[
-        0
-    ]
+    block, blocks = partial(_block, lanes, lanes.experiment.steps), lanes.experiment.blocks
+    return lax.scan(lambda now, _: (block(now), None), init(lanes), length=blocks)[0]
 
 
 def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
     """Finish the block that is under way, or as much of it as comes before `until`."""
-    experiment, streams, optimal_q, room = lanes
+    experiment, streams, _, room = lanes
     env, source, features = experiment.env, experiment.source, experiment.q.features
     first = progress.step - progress.step % experiment.block
     steps = first + jnp.arange(experiment.block, dtype=jnp.int32)
     end = jnp.minimum(first + experiment.block, until)
 
-    learn = streams.fork(Purpose.LEARN)
-    batch_at = batches.prepare(experiment, progress.learner.player, learn, steps, room)
+    learn, knowledge = streams.fork(Purpose.LEARN), progress.model and progress.model.knowledge
+    pairs = batches.draw(experiment, progress.learner.player, learn, steps)
+    trees_at = batches.prepare(experiment, pairs, knowledge, learn, steps, room)
     if isinstance(source, Replay):
         luck = source.luck(env, streams.fork(Purpose.PLAY), steps, experiment.dtype)
 
     def one_step(step: Array, learner: Learner) -> Learner:
         weights, rule_state, player, tally = learner
-        batch = batch_at(step - first)
+        batch = batches.Batch(features, trees_at(step - first), weights)
         tally = tally.after_update(batch, weights)
         weights, rule_state = experiment.rule.update(weights, rule_state, batch, step)
         if isinstance(source, Replay) and player is not None:
             code = batches.encode(experiment, player.state, player.age.shape)
             q = separately(features.values, weights, code)
-            player, ended, score = source.play(env, player, q, take(luck, step - first), step)
+            now, limit = take(luck, step - first), experiment.time_limit
+            player, ended, score = source.play(env, player, q, now, step, limit)
             tally = tally.after_play(ended, score)
         return Learner(weights, rule_state, player, tally)
 
@@ -115,13 +126,32 @@ def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
         learner = lax.fori_loop(progress.step, stop, one_step, progress.learner)
         row = lax.cond(
             stop == due,
-            partial(metrics.measure, experiment, learner.weights, learner.tally, optimal_q),
+            partial(_row, lanes, progress._replace(learner=learner, step=stop)),
             lambda: jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), progress.log),
         )
         # A row that is not yet due is blank, and is written over when it is.
         write = partial(lax.dynamic_update_index_in_dim, index=progress.row, axis=0)
         log = jax.tree.map(write, progress.log, row)
         tally = where(stop == due, learner.tally.after_row(row), learner.tally)
-        return Progress(learner._replace(tally=tally), stop, progress.row + (stop == due), log)
+        model = progress.model and progress.model.after_row(stop == due)
+        return Progress(
+            learner._replace(tally=tally), model, stop, progress.row + (stop == due), log
+        )
 
-    return lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
+    progress = lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
+    if progress.model is None or isinstance(source, Logged):
+        return progress
+    lesson = progress.learner.player, pairs, streams.fork(Purpose.MODEL), steps
+    # A loop of one turn or none, where `cond` would copy the model's tables.
+    turns = (progress.step > steps[-1]).astype(jnp.int32)
+    refit = lambda _, model: modelling.after_block(experiment, model, *lesson)  # noqa: E731
+    return progress._replace(model=lax.fori_loop(0, turns, refit, progress.model))
+
+
+def _row(lanes: Lanes, progress: Progress) -> dict[str, Array]:
+    (experiment, streams, optimal_q, _), (weights, _, _, tally) = lanes, progress.learner
+    row = metrics.measure(experiment, weights, tally, optimal_q)
+    if experiment.eval_episodes:
+        episodes = streams.fork(Purpose.EVALUATE).fork(progress.step)
+        row["eval_return"] = metrics.greedy_return(experiment, weights, episodes)
+    return row | (progress.model.columns() if progress.model else {})

@@ -6,8 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mqjax.arrays import max_over_rows
+from mqjax.backend import separately
+from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
+from mqjax.envs.base import State
 from mqjax.features.base import Weights
+from mqjax.policies import greedy_returns, required_limit
 from mqjax.training.batches import Batch, encode
 from mqjax.training.experiment import Experiment
 
@@ -70,6 +74,17 @@ def measure(
     scale = jnp.maximum(jnp.maximum(1, tally.initial), earnable)
     bounded = jnp.isfinite(_magnitude(weights)) & (peak <= DIVERGED_AT * scale)
     return row | {"diverged": tally.diverged | ~bounded}
+
+
+def greedy_return(experiment: Experiment, weights: Weights, streams: Stream) -> PerLane:
+    episodes = streams.fork(jnp.arange(experiment.eval_episodes)[:, None])
+
+    def values(states: State, _: Stream) -> Array:
+        code = encode(experiment, states, episodes.first.shape)
+        return separately(experiment.q.features.values, weights, code)
+
+    limit = required_limit(experiment.env, experiment.time_limit)
+    return greedy_returns(experiment.env, values, episodes, limit, weights.dtype).mean(0)
 
 
 def _q_table(experiment: Experiment, weights: Weights) -> QTable:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mqjax import backend, checks, workers
 from mqjax.arrays import as_jax, cast
 from mqjax.draws import Stream, as_keys
-from mqjax.q_functions import LinearQ
+from mqjax.q_functions import TrainableQ
 from mqjax.training import loop
 from mqjax.training.experiment import Experiment
 from mqjax.training.groups import Group, precision
@@ -31,7 +31,7 @@ class Run(eqx.Module):
     After a batch of keys, every array leads with the axes of that batch.
     """
 
-    q: LinearQ
+    q: TrainableQ
     metrics: dict[str, Array]
 
 
@@ -103,7 +103,9 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
         return xp.broadcast_to(x, keys.shape + x.shape) if eqx.is_array(x) else x
 
     with precision(experiment.dtype):
-        q = jax.tree.map(for_each_key, cast(experiment.q, experiment.dtype))
+        q = jax.tree.map(
+            for_each_key, cast(experiment.q.with_weights(experiment.q.weights), experiment.dtype)
+        )
         log["step"] = for_each_key(experiment.logged_steps.astype(np.int32))
         weights, log = jax.device_put((weights.reshape(q.weights.shape), log))
     return Run(eqx.tree_at(lambda q: q.weights, q, weights), log)

@@ -1,37 +1,37 @@
 """The built-in problems, each with the settings that its paper or our experiments use."""
 
-import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from mqjax.envs import Acrobot, CartPole, FiniteMDP
+from mqjax import envs
+from mqjax.envs import FiniteMDP
+from mqjax.problems.base import Problem
+
+IDS = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1"}
+
+_CONTROL = {"features": "gaussian", "discount": 0.99}
+DEFAULTS_BY_ID: dict[str, dict[str, Any]] = {
+    "CartPole-v1": _CONTROL | {"learning_rate": 0.03, "steps": 200_000, "bins": 2},
+    "Acrobot-v1": _CONTROL | {"learning_rate": 0.003, "steps": 800_000, "bins": 4},
+    "MountainCar-v0": {
+        "learning_rate": 0.05,
+        "steps": 1_000_000,
+        "tilings": 16,
+        "epsilon_fraction": 0.1,
+    },
+}
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    """An environment and its default settings; for a finite one, perhaps its own arrays too."""
-
-    env: FiniteMDP | CartPole | Acrobot
-    defaults: Mapping[str, Any]
-    features: np.ndarray | None = None  # [S, A, K]
-    distribution: np.ndarray | None = None  # [S, A]
-    initial_weights: np.ndarray | None = None  # [K]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the arrays that define the problem."""
-        arrays: list[Any] = [self.features, self.distribution, self.initial_weights]
-        if isinstance(env := self.env, FiniteMDP):
-            arrays += [env.transitions, env.rewards, env.terminal, env.start]
-        digest = hashlib.sha256(type(self.env).__name__.encode())
-        for array in arrays:
-            digest.update(repr(np.shape(array)).encode())
-            digest.update(b"" if array is None else (np.asarray(array, "<f8") + 0).tobytes())
-        return digest.hexdigest()
+def by_id(env_id: str, parameters: dict[str, Any]) -> Problem:
+    env = envs.make(env_id, **parameters)
+    if isinstance(env, FiniteMDP):
+        steps = max(100_000, 1000 * env.num_states * env.num_actions)
+        return Problem(env, {"discount": 0.95, "steps": steps})
+    identity = repr((env_id, parameters)) if isinstance(env, envs.Gymnax) else ""
+    return Problem(env, DEFAULTS_BY_ID.get(env_id, {}), identity=identity)
 
 
 def two_state() -> Problem:
@@ -89,17 +89,7 @@ def three_cycle() -> Problem:
     )
 
 
-def cartpole() -> Problem:
-    defaults = {"discount": 0.99, "learning_rate": 0.03, "steps": 200_000, "bins": 2}
-    return Problem(CartPole(), defaults)
-
-
-def acrobot() -> Problem:
-    defaults = {"discount": 0.99, "learning_rate": 0.003, "steps": 800_000, "bins": 4}
-    return Problem(Acrobot(), defaults)
-
-
 BY_NAME: dict[str, Callable[[], Problem]] = {
     make.__name__.replace("_", "-"): cache(make)
-    for make in (two_state, star, bias, no_solution, three_cycle, cartpole, acrobot)
+    for make in (two_state, star, bias, no_solution, three_cycle)
 }

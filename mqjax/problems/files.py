@@ -1,27 +1,46 @@
-"""Finite problems from JSON or NPZ files."""
+"""Problems and data from JSON or NPZ files."""
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mqjax import checks
 from mqjax.envs import FiniteMDP
-from mqjax.problems import Problem
+from mqjax.problems.base import Problem
+from mqjax.problems.data import Data
 from mqjax.spelling import choice
 from mqjax.training.experiment import check_discount
 
+T = TypeVar("T")
+
 _REQUIRED = "transitions", "rewards", "discount"
 _OPTIONAL = "features", "distribution", "initial_weights", "terminal", "start", "about"
-_DEFAULTS = {"learning_rate": 0.1, "steps": 100_000}
 
 
-def read(path: str) -> Problem:
+def read_problem(path: str) -> Problem:
+    """A finite problem; or from logged transitions, one that has no simulator."""
+
+    def problem(items: list[tuple[str, Any]]) -> Problem:
+        if not any("observations" in key.lower() for key, _ in items):
+            return _finite_problem(_by_key(items))
+        if (logs := (data := Data.of(dict(items))).logs) is None:
+            raise ValueError("it holds states, which need a simulator. Give it as data instead.")
+        return Problem(logs.environment(), {"data": path}, identity=data.fingerprint)
+
+    return _read("problem", path, problem)
+
+
+def read_data(path: str) -> Data:
+    return _read("data", path, lambda items: Data.of(dict(items)))
+
+
+def _read(setting: str, path: str, build: Callable[[list[tuple[str, Any]]], T]) -> T:
     try:
-        return _problem(_arrays(Path(path).expanduser()))
+        return build(_items(Path(path).expanduser()))
     except OSError as error:
         fault = f"it cannot be read ({error.strerror}). Check the path."
     except UnicodeDecodeError:
@@ -32,15 +51,21 @@ def read(path: str) -> Problem:
         fault = "it is not an NPZ archive. Write it with numpy.savez."
     except ValueError as error:
         fault = str(error)
-    raise ValueError(f"problem={path!r}: {fault}")
+    raise ValueError(f"{setting}={path!r}: {fault}")
 
 
-def _arrays(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() == ".npz":
+class _Object(list[tuple[str, Any]]):
+    """A JSON object, with its repeated keys still in it."""
+
+
+def _items(path: Path) -> list[tuple[str, Any]]:
+    if path.suffix.lower() != ".json":
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return _by_key(archive.items())
-    contents = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_by_key)
-    return checks.instance("its content", contents, dict, f"an object with {', '.join(_REQUIRED)}")
+            return list(archive.items())
+    contents = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_Object)
+    if not isinstance(contents, _Object):
+        raise ValueError(f"its content is not an object. Use one with {', '.join(_REQUIRED)}.")
+    return contents
 
 
 def _by_key(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,7 +77,7 @@ def _by_key(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return arrays
 
 
-def _problem(given: dict[str, Any]) -> Problem:
+def _finite_problem(given: dict[str, Any]) -> Problem:
     arrays = {
         name: checks.finite_array(name, value)
         for name, value in given.items()
@@ -75,4 +100,4 @@ def _problem(given: dict[str, Any]) -> Problem:
     if weights is not None:
         checks.shape("initial_weights", weights, K=(size,))
     discount = float(check_discount(arrays["discount"].tolist()))
-    return Problem(env, _DEFAULTS | {"discount": discount}, features, distribution, weights)
+    return Problem(env, {"discount": discount}, features, distribution, weights)

@@ -1,4 +1,4 @@
-"""Figures from a table of results. Each function draws on an optional Axes and returns it."""
+"""Figures from a table of results."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +11,15 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import EngFormatter, NullLocator
 
 from mqjax import bootstrap, predictions, reports
+from mqjax.plots.style import look_of, styled, text
 from mqjax.spelling import choice
-
-# Okabe and Ito's colours, which readers with any colour vision can tell apart.
-COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", ":", "-.")
 
 LABELS = {
     "q_error": r"error  $\max\,|q - q^*|$",
     "q_bias": r"bias  mean$\,(q - q^*)$",
     "episode_return": "episode return",
+    "eval_return": "greedy return",
+    "model_error": "held-out error of the model",
     "weight_norm": r"$|w|$",
     "step": "steps",
     "simulator_calls": "simulator calls",
@@ -29,7 +28,13 @@ LABELS = {
     "learning_rate": r"step size $\alpha$",
     "eta": r"regularization $\eta$",
 }
-_SYMBOLS = {"depth": "$n$", "breadth": "$m$", "eta": r"$\eta$", "learning_rate": r"$\alpha$"}
+_SYMBOLS = {
+    "depth": "$n$",
+    "beam": "$k$",
+    "breadth": "$m$",
+    "eta": r"$\eta$",
+    "learning_rate": r"$\alpha$",
+}
 _LOGARITHMIC = ("q_error", "weight_norm")
 _LIMIT_LOOK: dict[str, Any] = {"linestyle": (0, (1, 2)), "linewidth": 1.2}
 _LOG_RANGE = 1e-12, 1e12
@@ -43,6 +48,7 @@ def learning_curves(
     x: str = "step",
     band: str = "interval",
     limits: bool = True,
+    named_by: list[str] | None = None,
 ) -> Axes:
     """A line per config, the mean over seeds, against `step`, `simulator_calls` or `seconds`.
 
@@ -50,13 +56,15 @@ def learning_curves(
     norms, which span decades, these are statistics of the logarithm.
 
     With `limits`, a dotted line marks where decaying steps would end, if that is known exactly.
+    The legend gives the settings in `named_by`; by default, enough to tell the lines apart.
     """
     x = choice("x", x, ("step", "simulator_calls", "seconds"))
     band, metric = (
         choice("band", band, ("interval", "deviation")),
         reports.choose_metric(results, metric),
     )
-    ax, logarithmic, varied = styled(ax), metric in _LOGARITHMIC, reports.varied_settings(results)
+    ax, logarithmic = styled(ax), metric in _LOGARITHMIC
+    varied = named_by or reports.varied_settings(results)
     predicted = False
     for index, config in enumerate(reports.configs_of(results).values()):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
@@ -69,7 +77,7 @@ def learning_curves(
             else (mean - spread, mean + spread)
         )
         line, low, high = (10**y if logarithmic else y for y in (mean, *ends))
-        along, look = config.groupby("step")[x].mean(), _look(index)
+        along, look = config.groupby("step")[x].mean(), look_of(index)
         look["marker"] = "o" if mean.count() == 1 else ""  # one point makes no line
         ax.plot(along, line, linewidth=1.5, label=_config_label(config, varied), **look)
         ax.fill_between(along, low, high, color=look["color"], alpha=0.15, linewidth=0)
@@ -100,7 +108,7 @@ def run_means(results: pd.DataFrame, metric: str | None = None, ax: Axes | None 
     for index, config in enumerate(reports.configs_of(results).values()):
         seeds = reports.per_seed(config, metric)["run_mean"].clip(-1e38, 1e38)
         offsets = np.linspace(-0.25, 0.25, len(seeds) + 2)[1:-1]
-        ax.plot(index + offsets, seeds, "o", color=_look(index)["color"], alpha=0.5, mew=0, ms=4)
+        ax.plot(index + offsets, seeds, "o", color=look_of(index)["color"], alpha=0.5, mew=0, ms=4)
         value, low, high = bootstrap.mean(seeds)
         error = np.maximum([[value - low], [high - value]], 0)
         ax.errorbar(index, value, error, fmt="_", color="black", capsize=3, markersize=16)
@@ -133,7 +141,7 @@ def sensitivity(
     others = [name for name in reports.varied_settings(summary) if name != setting]
     lines = summary.groupby(others, sort=False, dropna=False) if others else [((), summary)]
     for index, (_, line) in enumerate(lines):
-        line, look = line.sort_values(setting), _look(index)
+        line, look = line.sort_values(setting), look_of(index)
         calm = line["diverged"] == 0
         value, low, high = (line[statistic + end].where(calm) for end in ("", "_low", "_high"))
         ax.plot(line[setting], value, marker="o", ms=4, label=_label(line.iloc[0], others), **look)
@@ -181,7 +189,7 @@ def heat_map(
     finite = shown[np.isfinite(shown)]
     spans_decades = metric in _LOGARITHMIC and finite.size and 0 < 20 * finite.min() < finite.max()
     # Lighter is better.
-    colours = plt.get_cmap("viridis" if metric == "episode_return" else "viridis_r").with_extremes(
+    colours = plt.get_cmap("viridis" if metric in reports.RETURNS else "viridis_r").with_extremes(
         bad="0.9"
     )
     ax = styled(ax)
@@ -205,25 +213,6 @@ def heat_map(
     if len(cells) < len(summary):
         ax.set_title("The best-ranked setting in each cell", loc="right", fontsize="medium")
     return ax
-
-
-def styled(ax: Axes | None = None) -> Axes:
-    """`ax`, or the Axes of a new figure, in the style that these plots share."""
-    ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.grid(axis="y", color="0.92", linewidth=0.6)
-    ax.set_axisbelow(True)
-    return ax
-
-
-def text(value: Any) -> str:
-    """A value as matplotlib will print it to the letter."""
-    return f"{value:.8g}" if isinstance(value, float) else str(value).replace("$", r"\$")
-
-
-def _look(index: int) -> dict[str, Any]:
-    turn, colour = divmod(index, len(COLOURS))
-    return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
 
 
 def _mark_values(ax: Axes, values: np.ndarray) -> None:

@@ -1,0 +1,34 @@
+"""What the benchmarks share: taking turns, and printing a Markdown table."""
+
+import math
+import time
+
+import jax
+
+_SLOW_SECONDS = 2  # a call this long is timed only once
+
+
+def best_times(calls, rounds):
+    """The best seconds of each call, which has been made once before, as they take turns."""
+    best = dict.fromkeys(calls, math.inf)
+    for turn in range(rounds):
+        for name, call in calls.items():
+            if turn < 1 or best[name] < _SLOW_SECONDS:
+                best[name] = min(best[name], seconds(call))
+                time.sleep(0.02)  # let its threads stop spinning
+    return best
+
+
+def seconds(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def heading(*cells):
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

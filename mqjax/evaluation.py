@@ -1,0 +1,143 @@
+"""Using a trained q: choosing actions with it, and scoring its greedy policy."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mqjax import backend, checks, layout
+from mqjax.arrays import as_jax, merge_axes
+from mqjax.closures import Captured
+from mqjax.draws import Stream, as_key, uniform
+from mqjax.envs.base import (
+    Environment,
+    State,
+    check_interface,
+    check_pairs,
+    check_states,
+    first_state,
+    widened,
+)
+from mqjax.forest import Forest, stepping
+from mqjax.lookahead import Lookahead
+from mqjax.policies import greedy, greedy_returns, required_limit
+from mqjax.q_functions import QFunction, TrainableQ, dtype_of, needs_capture, values_in
+
+MAX_EPISODES = 2**20
+
+
+def act(
+    key: PRNGKeyArray,
+    env: Environment,
+    q: QFunction,
+    state: State,
+    *,
+    depth: int = 0,
+    breadth: int = 1,
+    discount: ArrayLike | None = None,
+    beam: int | None = None,
+    estimator: str = "mean",
+) -> Int[Array, ""]:
+    """The best action in one state, with ties broken at random.
+
+    At depth 0 that is by q alone. At depth n it is by the mean of `breadth` draws of each
+    action's target τ_n, which needs the `discount` that q was trained with.
+    """
+    policy = _policy(env, q, depth, breadth, discount, beam, estimator)
+    state = checks.as_arrays(state)
+    check_pairs(env, state, 0)
+    return _act(as_key(key), policy, state)
+
+
+def evaluate(
+    key: PRNGKeyArray,
+    env: Environment,
+    q: QFunction,
+    *,
+    episodes: int = 100,
+    time_limit: int | None = None,
+    depth: int = 0,
+    breadth: int = 1,
+    discount: ArrayLike | None = None,
+    beam: int | None = None,
+    estimator: str = "mean",
+) -> Float[Array, "*runs episodes"]:
+    """The undiscounted return of each of some fresh episodes, played as `act` would.
+
+    If q came from a batch of keys, each of its runs plays from the same starts.
+    """
+    policy = _policy(env, q, depth, breadth, discount, beam, estimator)
+    episodes = checks.count("episodes", episodes, "Use 100, say.", most=MAX_EPISODES)
+    return _evaluate(as_key(key), policy, episodes, required_limit(env, time_limit))
+
+
+class _Policy(NamedTuple):
+    env: Environment
+    q: QFunction
+    lookahead: Lookahead | None
+    discount: Array | None
+
+    def values(self, states: State, streams: Stream) -> Float[Array, "A states"]:
+        env, q, lookahead, discount = self
+        (count,), dtype = streams.first.shape, dtype_of(env, q, states)
+        if lookahead is None or discount is None:
+            return values_in(env, q, states, (count,)).astype(dtype)
+        draws = 1 if getattr(env, "deterministic", False) else lookahead.breadth
+        root = lax.broadcasted_iota(jnp.int32, (draws * env.num_actions, count), 0)
+        states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
+        streams, states, actions = merge_axes(
+            (streams.fork(root), states, root % env.num_actions), 2
+        )
+        forest = Forest(
+            lookahead.shape(env), stepping(env), streams, states, actions, discount.astype(dtype)
+        )
+        targets = forest.targets(partial(values_in, env, q), layout.leaves_each(root.size))
+        return targets.reshape(draws, env.num_actions, count).mean(0)
+
+
+def _policy(
+    env: Environment,
+    q: QFunction,
+    depth: int,
+    breadth: int,
+    discount: ArrayLike | None,
+    beam: int | None,
+    estimator: str,
+) -> _Policy:
+    check_interface(env)
+    if needs_capture(q):
+        q = Captured(q, first_state(env)[1])
+    if not checks.count("depth", depth, "Use depth=0 to act by q alone.", least=0):
+        return _Policy(env, q, None, None)
+    lookahead = Lookahead(depth, breadth, beam, estimator)
+    lookahead.check_size(env)
+    fix = "Looking ahead needs the one that q was trained with."
+    return _Policy(env, q, lookahead, checks.scalar("discount", discount, "[0, 1]", fix))
+
+
+@backend.Compiled
+def _act(key: PRNGKeyArray, policy: _Policy, state: State) -> Int[Array, ""]:
+    policy = as_jax(policy)
+    check_states("state", policy.env, state, ())
+    stream, states = jax.tree.map(
+        lambda x: x[None], (Stream.from_keys(key), widened(policy.env, as_jax(state)))
+    )
+    values = policy.values(states, stream.fork(0))
+    return greedy(values, uniform(stream.fork(1).first, values.dtype))[0]
+
+
+@backend.Compiled
+def _evaluate(key: PRNGKeyArray, policy: _Policy, episodes: int, time_limit: int) -> Array:
+    policy, streams = as_jax(policy), Stream.from_keys(key).fork(jnp.arange(episodes))
+
+    def returns(q: QFunction) -> Array:
+        values = policy._replace(q=q).values
+        return greedy_returns(policy.env, values, streams, time_limit, jnp.result_type(float))
+
+    if not (runs := policy.q.runs if isinstance(policy.q, TrainableQ) else ()):
+        return returns(policy.q)
+    return lax.map(returns, merge_axes(policy.q, len(runs))).reshape(*runs, episodes)

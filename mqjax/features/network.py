@@ -1,0 +1,121 @@
+"""A neural network in the place of a feature map: φ(s, a) is the gradient of q(s, a).
+
+Its parameters are one flat vector, so rules, metrics and stored results treat it as any other.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from mqjax.closures import Held
+from mqjax.draws import Stream
+from mqjax.envs.base import Observation
+from mqjax.features.base import Adder, Amounts, Features, Weights
+
+
+class Inputs(eqx.Module):
+    """Observations of any structure, as vectors after the batch axes."""
+
+    flat: Float[Array, "*batch numbers"]
+    unravel: Callable[[Array], Observation] = eqx.field(static=True)
+
+
+class Network(Features):
+    """A callable pytree, less its floating-point arrays. `make` draws those anew for each run."""
+
+    skeleton: Held
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    make: Callable[[PRNGKeyArray], PyTree] | None = eqx.field(static=True)
+
+    def __init__(self, network: PyTree, make: Callable[[Array], PyTree] | None = None) -> None:
+        held = Held("network", network)
+        self.shapes = tuple(x.shape for x in held.arrays if eqx.is_inexact_array(x))
+        self.skeleton, self.make = eqx.filter(held, eqx.is_inexact_array, inverse=True), make
+        if not self.size:
+            raise ValueError(
+                f"network={network!r} holds no weights. Use an equinox module, or "
+                "jax.tree_util.Partial(model.apply, parameters)."
+            )
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def is_wide(self) -> bool:
+        return True
+
+    def weight_shape(self, num_actions: int) -> tuple[int, ...]:
+        return (self.size,)
+
+    def products(self, num_actions: int) -> int:
+        return self.size
+
+    def __call__(self, observation: Observation) -> Array:
+        raise ValueError("a network has no fixed features. Call its q instead.")
+
+    def check_fits(self, observation: Observation, num_states: int | None) -> None:
+        """Only the network itself can tell."""
+
+    def with_weights(self, weights: Float[Array | np.ndarray, " K"]) -> PyTree:
+        parts = pairwise(accumulate(map(math.prod, self.shapes), initial=0))
+        trained = (
+            weights[start:end].reshape(shape)
+            for (start, end), shape in zip(parts, self.shapes, strict=True)
+        )
+        arrays = [next(trained) if x is None else x for x in self.skeleton.arrays]
+        return self.skeleton.rebuilt(arrays)
+
+    def initial(self, weights: Weights, streams: Stream) -> Weights:
+        if (make := self.make) is None:
+            return weights
+        drawn = jax.vmap(lambda key: weights_of(make(key)), out_axes=-1)(streams.keys())
+        return drawn.astype(weights.dtype)
+
+    def fixed(self) -> Self:
+        return type(self)(self.with_weights(np.zeros(self.size)))
+
+    def unpack(self, observation: Observation) -> Inputs:
+        return Inputs(*ravel_pytree(observation))
+
+    def values(self, weights: Weights, code: Inputs) -> Float[Array, "A *batch"]:
+        def forward(weights: Array, inputs: Array) -> Array:
+            network = self.with_weights(weights)
+            return jax.vmap(lambda flat: jnp.asarray(network(code.unravel(flat))))(inputs)
+
+        *batch, numbers = code.flat.shape
+        q = over_lanes(forward, weights.T, code.flat.reshape(-1, weights.shape[-1], numbers))
+        return jnp.moveaxis(q, (0, 1), (-2, -1)).reshape(*q.shape[2:], *batch).astype(weights.dtype)
+
+    def add(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
+        return self.linearized(weights, code)[1](weights, amounts)
+
+    def linearized(self, weights: Weights, code: Inputs) -> tuple[Array, Adder]:
+        q, gradient = jax.vjp(partial(self.values, code=code), weights)
+        return q, lambda base, amounts: base + gradient(amounts)[0]
+
+
+def weights_of(network: PyTree) -> Float[Array, " K"]:
+    return ravel_pytree(eqx.filter(network, eqx.is_inexact_array))[0]
+
+
+def over_lanes(
+    function: Callable[..., Any], parameters: PyTree, inputs: PyTree, out_axis: int = 1
+) -> Any:
+    """Map over the first axis of `parameters` and the second of `inputs`.
+
+    One lane is not mapped at all, since XLA is slower at a batch of one matrix product.
+    """
+    if len(jax.tree.leaves(parameters)[0]) > 1:
+        return jax.vmap(function, (0, 1), out_axis)(parameters, inputs)
+    only = jax.tree.map(lambda x: x[0], parameters), jax.tree.map(lambda x: x[:, 0], inputs)
+    return jax.tree.map(lambda x: jnp.expand_dims(x, out_axis), function(*only))

@@ -1,0 +1,77 @@
+"""The interface between the training loop and a learned model.
+
+A model steps observations, not the simulator's states. What it has learned, its *knowledge*, is a
+pytree with one part for each run.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar, Self, TypeAlias
+
+import equinox as eqx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PyTree, UInt32
+
+from mqjax.draws import Stream
+from mqjax.envs.base import Environment, Observation
+from mqjax.experience import Experience
+from mqjax.forest import Outcome
+from mqjax.sources import Logged
+
+Knowledge: TypeAlias = PyTree
+Steps = tuple[Experience, Int[Array, "steps lanes"]]
+Pool = Callable[[UInt32[Array, "steps lanes"]], Steps]
+"""A uniform draw from the real steps at hand, for each word of random bits."""
+
+ERRORS = "model_error", "model_reward_error", "model_termination_error"
+
+
+class Model(eqx.Module):
+    num_actions: int = eqx.field(static=True)
+    deterministic: bool = eqx.field(static=True)
+    logs: Logged | None
+
+    has_gaps: ClassVar[bool] = False  # whether it can say that it has never seen a pair
+
+    def with_logs(self, env: Environment, logs: Logged) -> Self:
+        """This model, to be fitted to `logs` before training begins."""
+        logs.check_fits(env)
+        return eqx.tree_at(lambda model: model.logs, self, logs, is_leaf=lambda x: x is None)
+
+    @abc.abstractmethod
+    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Knowledge: ...
+
+    @abc.abstractmethod
+    def note(self, knowledge: Knowledge, fresh: Steps) -> Knowledge:
+        """Take in real steps, each once."""
+
+    def practise(
+        self, knowledge: Knowledge, pool: Pool, streams: Stream, steps: int | None
+    ) -> Knowledge:
+        """Go over old steps again: for `steps` of play, or with None, ahead of all training."""
+        return knowledge
+
+    @abc.abstractmethod
+    def step(
+        self,
+        knowledge: Knowledge,
+        streams: Stream,
+        observations: Observation,
+        actions: Int[Array, "children #parents roots"],
+    ) -> Outcome:
+        """A `forest.Simulator`. The roots are whole rows of lanes, one after another."""
+
+    @abc.abstractmethod
+    def errors(self, knowledge: Knowledge, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+        """How far off each prediction is, in the order of `ERRORS`."""
+
+    @abc.abstractmethod
+    def numbers(self, env: Environment) -> tuple[int, int]:
+        """Roughly how many one run's knowledge holds, and how many a step multiplies."""
+
+    def check_fits(self, env: Environment) -> None:
+        if self.num_actions != env.num_actions:
+            raise ValueError(
+                f"the model has {self.num_actions} actions, but the environment has "
+                f"{env.num_actions}. Make the model from this environment."
+            )

@@ -1,0 +1,120 @@
+"""The model of a finite problem: how often each pair has led where, and its mean reward."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from mqjax.arrays import add_columns, columns, repeat, sum_over_rows, take
+from mqjax.backend import separately
+from mqjax.draws import Stream, below
+from mqjax.envs import FiniteMDP
+from mqjax.envs.base import Environment
+from mqjax.experience import Unsimulated
+from mqjax.forest import Outcome
+from mqjax.models.base import Model, Steps
+from mqjax.q_functions import count_observations
+from mqjax.sources import Logged
+
+_ENDED = -1  # the outcome of a step that terminates
+
+
+class Tables(NamedTuple):
+    """Each pair lists its outcomes in the order in which they first came."""
+
+    outcomes: Int[Array, "width pairs lanes"]
+    totals: Int[Array, "width pairs lanes"]  # visits that led to this outcome or an earlier one
+    rewards: Float[Array, "1 pairs lanes"]
+
+
+class Counts(Model):
+    """A pair that it has never seen is a leaf, worth q(s, a).
+
+    The tables of a `FiniteMDP` tell it only how much room a pair's outcomes need.
+    """
+
+    num_states: int = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    has_gaps: ClassVar[bool] = True
+
+    def __init__(self, env: Environment, logs: Logged | None = None) -> None:
+        if (states := count_observations(env)) is None:
+            raise ValueError(
+                f"model=Counts needs numbered observations, which {type(env).__name__} lacks. "
+                "Use mq.models.Network."
+            )
+        self.num_states, self.num_actions, self.width = states, env.num_actions, states + 1
+        self.logs = logs
+        seen: list[Any] = []
+        if isinstance(env, FiniteMDP):
+            pairs, after = np.asarray(env.transitions).reshape(-1, states).nonzero()
+            seen.append((pairs, np.where(np.asarray(env.terminal)[after], _ENDED, after)))
+        if logs is not None:
+            logs.check_fits(env)
+            seen.append(self._entries((logs.experience, logs.actions), np))
+        if seen and isinstance(env, FiniteMDP | Unsimulated):
+            self.width = int(np.bincount(np.unique(np.hstack(seen), axis=1)[0]).max())
+        self.deterministic = self.width == 1
+
+    def with_logs(self, env: Environment, logs: Logged) -> "Counts":
+        return Counts(env, logs)
+
+    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Tables:
+        shape = self.width, self.num_states * self.num_actions, len(streams.first)
+        empty = jnp.zeros(shape, jnp.int32)
+        return Tables(empty, empty, jnp.zeros((1, *shape[1:]), dtype))
+
+    def note(self, knowledge: Tables, fresh: Steps) -> Tables:
+        steps = *self._entries(fresh), fresh[0].reward
+        lanes = knowledge.totals.shape[-1]
+
+        def count(index: Array, tables: Tables) -> Tables:
+            pair, outcome, reward = (jnp.broadcast_to(x, (1, lanes)) for x in take(steps, index))
+            outcomes, totals, mean = separately(lambda: [columns(x, pair) for x in tables])
+            visits, row = _visits(totals), lax.broadcasted_iota(jnp.int32, totals.shape, 0)
+            slot = ((visits == 0) | (outcomes == outcome)).argmax(0)
+            changes = (
+                jnp.where(row == slot, outcome - outcomes, 0),
+                (row >= slot).astype(jnp.int32),
+                (reward - mean) / (totals[-1] + 1).astype(mean.dtype),
+            )
+            return Tables(*map(add_columns, tables, [pair] * 3, changes))
+
+        return repeat(len(fresh[1]), count, knowledge)
+
+    def step(
+        self, knowledge: Tables, streams: Stream, observations: Array, actions: Array
+    ) -> Outcome:
+        pairs = jnp.broadcast_to(observations * self.num_actions + actions, streams.first.shape)
+        by_lane = separately(jnp.reshape, pairs, (-1, knowledge.totals.shape[-1]))
+        outcomes, totals, (reward,) = separately(
+            lambda: [columns(x, by_lane).reshape(-1, *pairs.shape) for x in knowledge]
+        )
+        visit = separately(below, streams.first, jnp.maximum(totals[-1], 1))
+        drawn = (totals - _visits(totals) <= visit) & (visit < totals)
+        outcome = sum_over_rows(jnp.where(drawn, outcomes, 0))
+        return Outcome(jnp.maximum(outcome, 0), reward, outcome == _ENDED, totals[-1] > 0)
+
+    def errors(self, knowledge: Tables, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+        pairs, outcome = self._entries(unseen)
+        outcomes, totals, (reward,) = (columns(table, pairs) for table in knowledge)
+        shares = _visits(totals).astype(reward.dtype) / jnp.maximum(totals[-1], 1)
+        right, ends = (jnp.where(outcomes == x, shares, 0).sum(0) for x in (outcome, _ENDED))
+        return abs(jnp.stack([1 - right, reward - unseen[0].reward, ends - (outcome == _ENDED)]))
+
+    def numbers(self, env: Environment) -> tuple[int, int]:
+        return (2 * self.width + 1) * self.num_states * self.num_actions, 64 * self.width
+
+    def _entries(self, steps: Any, xp: Any = jnp) -> tuple[Array, Array]:
+        experience, actions = steps
+        pairs = experience.observation * self.num_actions + actions
+        return pairs, xp.where(experience.terminated, _ENDED, experience.after).astype(np.int32)
+
+
+def _visits(totals: Array) -> Array:
+    return jnp.diff(totals, axis=0, prepend=0)

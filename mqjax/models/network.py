@@ -1,0 +1,177 @@
+"""The model of a continuous problem: a small network for the change, the reward and the end."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PyTree
+
+from mqjax import checks
+from mqjax.arrays import cast, repeat
+from mqjax.draws import Stream
+from mqjax.envs.base import Environment, first_state
+from mqjax.experience import Experience
+from mqjax.features.network import over_lanes
+from mqjax.forest import Outcome
+from mqjax.mlp import MLP
+from mqjax.models.base import Model, Pool, Steps
+
+_BATCH = 64
+_STEPS_PER_UPDATE = 8  # of play
+
+
+class Fit(NamedTuple):
+    """Every array leads with the lanes. The statistics are of `_columns`."""
+
+    network: MLP
+    moments: PyTree
+    seen: Float[Array, " lanes"]
+    mean: Float[Array, "lanes columns"]
+    variance: Float[Array, "lanes columns"]
+
+
+class Network(Model):
+    """It predicts the mean next observation and reward, and the chance of termination.
+
+    So its trees are deterministic, and that chance discounts whatever lies beyond a step.
+
+    Args:
+        model_units: in each of two hidden layers.
+        model_rate: Adam's step size.
+        model_updates: minibatches in a fit to logs. In play there is one for every 8 steps.
+    """
+
+    units: int = eqx.field(static=True)
+    rate: float = eqx.field(static=True)
+    updates: int = eqx.field(static=True)
+    observed: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        env: Environment,
+        model_units: int = 64,
+        model_rate: float = 0.003,
+        model_updates: int = 10_000,
+    ) -> None:
+        if not isinstance(observation := first_state(env)[1], jax.ShapeDtypeStruct):
+            raise ValueError(
+                "model='learned' needs each observation as one array. Stack its parts."
+            )
+        self.num_actions, self.deterministic, self.observed = (
+            env.num_actions,
+            True,
+            observation.shape,
+        )
+        self.logs = None
+        self.units = checks.count("model_units", model_units, "Use 64, say.", most=2048)
+        self.rate = float(checks.scalar("model_rate", model_rate, "(0, inf)", "Use 0.003, say."))
+        self.updates = checks.count("model_updates", model_updates, "Use 10000, say.", most=10**7)
+
+    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Fit:
+        def one(key: Array) -> Fit:
+            network = cast(MLP(key, self._sizes), dtype)
+            # Until it has learned something, it predicts the mean.
+            network = eqx.tree_at(lambda mlp: mlp.layers[-1][0], network, replace_fn=jnp.zeros_like)
+            statistics = jnp.zeros(2 * self._sizes[-1] - 3, dtype)
+            moments = self._optimizer(None).init(network)
+            return Fit(network, moments, jnp.zeros((), dtype), statistics, statistics)
+
+        return jax.vmap(one)(streams.keys())
+
+    def note(self, knowledge: Fit, fresh: Steps) -> Fit:
+        """Merge the statistics (Chan, Golub and LeVeque, 1979)."""
+        new = _columns(fresh[0])
+        seen = knowledge.seen + len(new)
+        share, shift = (len(new) / seen)[:, None], new.mean(0) - knowledge.mean
+        variance = (1 - share) * (knowledge.variance + share * shift**2) + share * new.var(0)
+        return knowledge._replace(seen=seen, mean=knowledge.mean + share * shift, variance=variance)
+
+    def practise(self, knowledge: Fit, pool: Pool, streams: Stream, steps: int | None) -> Fit:
+        optimizer = self._optimizer(steps)
+
+        def descend(fit: Fit, batch: Steps) -> Fit:
+            gradient = jax.grad(self._loss)(fit.network, fit, batch)
+            change, moments = optimizer.update(gradient, fit.moments)
+            return fit._replace(network=eqx.apply_updates(fit.network, change), moments=moments)
+
+        def update(index: Array, fit: Fit) -> Fit:
+            batch = pool(streams.fork(index).fork(jnp.arange(_BATCH)[:, None]).first)
+            return over_lanes(descend, fit, batch, out_axis=0)
+
+        updates = self.updates if steps is None else -(-steps // _STEPS_PER_UPDATE)
+        return repeat(updates, update, knowledge)
+
+    def step(self, knowledge: Fit, streams: Stream, observations: Array, actions: Array) -> Outcome:
+        nodes, lanes = streams.first.shape, len(knowledge.seen)
+        observations = jnp.broadcast_to(observations, nodes + self.observed)
+        pairs = (
+            observations.reshape(-1, lanes, *self.observed),
+            jnp.broadcast_to(actions, nodes).reshape(-1, lanes),
+        )
+        predicted = over_lanes(self._predict, knowledge, pairs)
+        after, reward, ends = (x.reshape(*nodes, *x.shape[2:]) for x in predicted)
+        return Outcome(after, reward, ends)
+
+    def errors(self, knowledge: Fit, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+        real, actions = unseen
+        after, reward, ends = over_lanes(self._predict, knowledge, (real.observation, actions))
+        changes = slice(self._sizes[-1] - 2, -1)
+        usual = jnp.sqrt(knowledge.variance + knowledge.mean**2)[:, changes]
+        misses = abs(after - real.after).reshape(*actions.shape, -1) / jnp.where(
+            usual > 0, usual, 1
+        )
+        return jnp.stack([misses.mean(-1), abs(reward - real.reward), abs(ends - real.terminated)])
+
+    def numbers(self, env: Environment) -> tuple[int, int]:
+        weights = sum(inputs * outputs for inputs, outputs in pairwise(self._sizes))
+        return 4 * weights, weights
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        numbers = jax.ShapeDtypeStruct(self.observed, float).size
+        return numbers + self.num_actions, self.units, self.units, numbers + 2
+
+    def _optimizer(self, steps: int | None) -> Any:
+        """A fit to logs has an end, so its rate can fall to nothing."""
+        import optax  # a third of a second that most runs do not need
+
+        falling = optax.cosine_decay_schedule(self.rate, self.updates, float(steps is not None))
+        return optax.adam(falling)
+
+    def _outputs(self, network: MLP, fit: Fit, observations: Array, actions: Array) -> Array:
+        """The change and the reward, both in standard units, and the logit of termination."""
+        flat = observations.reshape(len(actions), -1)
+        inputs = _standard(flat, fit, slice(flat.shape[1]))
+        taken = jax.nn.one_hot(actions, self.num_actions, dtype=inputs.dtype)
+        return jax.vmap(network)(jnp.concatenate([inputs, taken], 1))
+
+    def _predict(self, fit: Fit, pairs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        outputs, own = self._outputs(fit.network, fit, *pairs), slice(self._sizes[-1] - 2, None)
+        values = fit.mean[own] + jnp.sqrt(fit.variance[own]) * outputs[:, :-1]
+        after = pairs[0] + values[:, :-1].reshape(pairs[0].shape)
+        return after, values[:, -1], lax.logistic(outputs[:, -1])
+
+    def _loss(self, network: MLP, fit: Fit, batch: Steps) -> Float[Array, ""]:
+        (real, actions), own = batch, slice(self._sizes[-1] - 2, None)
+        outputs = self._outputs(network, fit, real.observation, actions)
+        misses = outputs[:, :-1] - _standard(_columns(real)[:, own], fit, own)
+        surprise = jax.nn.softplus(jnp.where(real.terminated, -1, 1) * outputs[:, -1])
+        return jnp.mean(jnp.square(misses).sum(1) + surprise)
+
+
+def _columns(real: Experience) -> Float[Array, "*batch columns"]:
+    """The observation, its change, and the reward."""
+    flat = partial(jnp.reshape, shape=(*real.reward.shape, -1))
+    before, after = (flat(x).astype(real.reward.dtype) for x in (real.observation, real.after))
+    return jnp.concatenate([before, after - before, flat(real.reward)], -1)
+
+
+def _standard(values: Array, fit: Fit, columns: slice) -> Array:
+    mean, spread = fit.mean[columns], jnp.sqrt(fit.variance[columns])
+    # A constant's spread is only rounding, which must not be magnified.
+    return (values - mean) / jnp.where(spread > 1e-5 * abs(mean), spread, 1)

@@ -1,0 +1,130 @@
+"""Pairs that do not depend on the learner. The simulator takes each one's step afresh."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mqjax import checks
+from mqjax.arrays import take
+from mqjax.backend import Compiled
+from mqjax.categorical import Categorical
+from mqjax.draws import Stream, below
+from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
+from mqjax.policies import episode_limit
+from mqjax.sources.base import Bits, Pairs, Source
+from mqjax.sources.replay import Player, Replay, checked_size
+
+MAX_COLLECTED = 10**7
+
+
+class Distribution(Source):
+    """Independent pairs of a finite problem, from probabilities μ of shape [S, A]."""
+
+    probabilities: Float[Array, "S A"]
+    _pairs: Categorical
+
+    def __init__(self, probabilities: Any) -> None:
+        table = checks.finite_array("distribution", probabilities)
+        self.probabilities = checks.probabilities("distribution", table, table.ndim)
+        self._pairs = Categorical(self.probabilities.reshape(1, -1))
+
+    def check_fits(self, env: Environment) -> None:
+        if not hasattr(env, "num_states"):
+            raise ValueError(
+                f"source=Distribution needs a finite problem, and {type(env).__name__} is not one. "
+                "Use a Buffer or Replay."
+            )
+        checks.shape("distribution", self.probabilities, SA=(env.num_states, env.num_actions))
+
+    def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
+        pairs, actions = self._pairs.draw(bits), jnp.int32(self.probabilities.shape[1])
+        return lax.div(pairs, actions), lax.rem(pairs, actions)
+
+
+class Buffer(Source):
+    """Uniform draws from a fixed list of pairs, as in Algorithm 1 of multi Q-learning's paper.
+
+    `states` are the simulator's own, stacked on a leading axis. Each draw simulates afresh.
+    """
+
+    states: State
+    actions: Int[Array, " pairs"]
+
+    def __init__(self, states: State, actions: Any) -> None:
+        self.states, self.actions = checks.as_arrays(states), checks.as_arrays(actions)
+        if jnp.ndim(self.actions) != 1 or not len(self.actions):
+            raise ValueError(
+                f"actions has shape {list(jnp.shape(self.actions))}. "
+                "Give one action for each state, and at least one pair."
+            )
+
+    @classmethod
+    def from_distribution(
+        cls, key: PRNGKeyArray, distribution: Distribution, size: int
+    ) -> "Buffer":
+        size = checked_size(size, MAX_COLLECTED)
+        return cls(*_draw_pairs(Stream.from_keys(key), distribution, size))
+
+    @classmethod
+    def from_columns(cls, env: Environment, states: Any, actions: Any) -> "Buffer":
+        """States as a table [pairs, numbers], whose columns are the fields of a state in order."""
+        table = checks.finite_array("states", states)
+        actions = checks.whole_numbers("actions", checks.finite_array("actions", actions))
+        fields, structure = jax.tree.flatten_with_path(first_state(env)[0])
+        ends = np.cumsum([field.size for _, field in fields])
+        names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in fields]
+        if table.shape[:1] != actions.shape or math.prod(table.shape[1:]) != ends[-1]:
+            raise ValueError(
+                f"states has shape {list(table.shape)} and actions {list(actions.shape)}. Give "
+                f"them shapes [N, {ends[-1]}] and [N], with the columns: "
+                f"{', '.join(names) or 'the numbers of a state'}."
+            )
+
+        def typed(part: np.ndarray, name: str, field: Any) -> np.ndarray:
+            if not jnp.issubdtype(field.dtype, jnp.inexact):
+                part = checks.whole_numbers(name or "states", part).astype(field.dtype)
+            return part.reshape(len(part), *field.shape)
+
+        parts = np.split(table.reshape(len(table), ends[-1]), ends[:-1], axis=1)
+        return cls(
+            jax.tree.unflatten(structure, map(typed, parts, names, dict(fields).values())), actions
+        )
+
+    @classmethod
+    def from_random_play(
+        cls, key: PRNGKeyArray, env: Environment, size: int, time_limit: int | None = None
+    ) -> "Buffer":
+        """The first `size` pairs that a uniformly random policy visits."""
+        source = Replay(checked_size(size, MAX_COLLECTED), epsilon=1.0)
+        limit = episode_limit(env, time_limit)
+        with jax.enable_x64(False):  # the same pairs, whichever mode the caller is in
+            return cls(*_random_play(Stream.from_keys(key[None]), env, source, limit))
+
+    def check_fits(self, env: Environment) -> None:
+        check_pairs(env, self.states, self.actions)
+        check_states("states", env, self.states, self.actions.shape)
+
+    def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
+        rows = below(bits, len(self.actions))
+        return jax.tree.map(lambda x: jnp.asarray(x)[rows], (self.states, self.actions))
+
+
+@Compiled
+def _draw_pairs(stream: Stream, distribution: Distribution, size: int) -> Pairs:
+    return distribution.sample(None, stream.fork(jnp.arange(size)).first, jnp.int32(0))
+
+
+@Compiled
+def _random_play(streams: Stream, env: Environment, source: Replay, limit: int | None) -> Pairs:
+    def play(step: Array, player: Player) -> Player:
+        luck = take(source.luck(env, streams.fork(1), step[None], float), jnp.int32(0))
+        return source.play(env, player, jnp.zeros((env.num_actions, 1)), luck, step, limit)[0]
+
+    player = source.start(env, streams.fork(0), 1, float)
+    player = lax.fori_loop(jnp.int32(0), jnp.int32(source.capacity), play, player)
+    return jax.tree.map(lambda x: x[: source.capacity, 0], player.ring)

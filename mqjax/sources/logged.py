@@ -1,0 +1,81 @@
+"""Logged transitions, for training with no simulator."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from mqjax import checks
+from mqjax.draws import below
+from mqjax.envs.base import Environment, first_state
+from mqjax.experience import Experience, Unsimulated
+from mqjax.q_functions import count_observations
+from mqjax.sources.base import Bits, Pairs, Source
+
+
+class Logged(Source):
+    """Uniform draws from real transitions, one per row. `terminals` never marks a time limit."""
+
+    experience: Experience
+    actions: Int[np.ndarray, " rows"]
+
+    def __init__(
+        self, observations: Any, actions: Any, rewards: Any, next_observations: Any, terminals: Any
+    ) -> None:
+        self.actions = checks.whole_numbers("actions", _column("actions", actions))
+        rows = self.actions.shape
+        rewards, terminals = (
+            _column("rewards", rewards, rows),
+            _column("terminals", terminals, rows),
+        )
+        checks.indices("terminals", checks.whole_numbers("terminals", terminals), 2)
+
+        before = checks.finite_array("observations", observations)
+        checks.shape("observations", before, ND=rows + before.shape[1:])
+        after = np.array(next_observations)
+        checks.shape("next_observations", after, ND=before.shape)
+        ended = terminals > 0
+        if after.dtype.kind == "f":  # what follows the end of an episode is never read
+            after[ended] = np.where(np.isfinite(after[ended]), after[ended], before[ended])
+        after = checks.finite_array("next_observations", after)
+        if before.ndim == 1 and np.asarray(observations).dtype.kind in "iu":
+            before = checks.whole_numbers("observations", before)
+            after = checks.whole_numbers("next_observations", after)
+        self.experience = Experience(before, rewards, after, ended)
+
+    def environment(self) -> Unsimulated:
+        """What the logs show of their environment, for an experiment that has no other."""
+        before, _, after, ended = self.experience
+        seen, actions = np.concatenate([before, after[~ended]]), int(self.actions.max()) + 1
+        if seen.dtype.kind == "i":
+            return Unsimulated(seen[0], actions, int(seen.max()) + 1, None, None)
+        if seen.ndim != 2:
+            return Unsimulated(seen[0], actions, None, None, None)
+        low, high = seen.min(0), seen.max(0)
+        high = np.where(high > low, high, low + 1)
+        return Unsimulated(seen[0], actions, None, tuple(low.tolist()), tuple(high.tolist()))
+
+    def check_fits(self, env: Environment) -> None:
+        before, _, after, ended = self.experience
+        checks.indices("actions", self.actions, env.num_actions)
+        shape = getattr(first_state(env)[1], "shape", ())
+        checks.shape("observations", before, ND=self.actions.shape + shape)
+        if (count := count_observations(env)) is not None:
+            checks.indices("observations", before, count)
+            checks.indices("next_observations", after * ~ended, count)
+
+    def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
+        return self.rows(below(bits, len(self.actions)))
+
+    def rows(self, index: Any) -> Pairs:
+        return jax.tree.map(lambda x: jnp.asarray(x)[index], (self.experience, self.actions))
+
+
+def _column(name: str, values: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """One number per row. Many loggers write those as [N, 1]."""
+    array = checks.finite_array(name, values)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    checks.shape(name, array, N=shape or (max(len(np.atleast_1d(array)), 1),))
+    return array

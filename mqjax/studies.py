@@ -1,0 +1,62 @@
+"""Our own experiments on what lies past the papers, as data. `tuning` runs them."""
+
+from typing import Any, NamedTuple
+
+SEEDS = 10
+TUNING_SEEDS = {"first_seed": 1_000_000, "seeds": 4}
+
+
+class Comparison(NamedTuple):
+    """Arms that share their other settings. Each arm gets the best of the same step sizes."""
+
+    title: str
+    settings: dict[str, Any]
+    arms: list[dict[str, Any]]
+    rates: list[float]
+    metric: str = "episode_return"
+
+    @property
+    def varied(self) -> list[str]:
+        return list(dict.fromkeys(name for arm in self.arms for name in arm))
+
+
+_DEPTHS = [{"depth": depth} for depth in (1, 2, 4)]
+_MODELS = [{"depth": 1}, {"depth": 4}, {"depth": 4, "model": "learned"}]
+_ESTIMATORS = [{"depth": 1}, {"depth": 4}, {"depth": 4, "estimator": "double"}]
+_DECAYING = {"breadth": 2, "schedule": "decaying", "steps": 200_000}
+_LINEAR_RATES = [0.003, 0.01, 0.03, 0.1, 0.3]
+_DQN = {"features": "network", "steps": 30_000}
+
+STUDIES: dict[str, list[Comparison]] = {
+    "beam": [
+        Comparison(
+            "MountainCar, tile coding",
+            {"problem": "MountainCar-v0", "steps": 100_000},
+            [{"depth": 1}, {"depth": 4}, {"depth": 8, "beam": 2}, {"depth": 32, "beam": 2}],
+            _LINEAR_RATES,
+        )
+    ],
+    "double": [
+        Comparison(title, problem | _DECAYING, _ESTIMATORS, [0.03, 0.1, 0.3, 1.0], "q_bias")
+        for title, problem in {
+            "bias: the actions tie": {"problem": "bias"},
+            "A random MDP: they do not": {"problem": "random", "env_params": "states=5, actions=2"},
+        }.items()
+    ],
+    "learned": [
+        Comparison("Baird's star", {"problem": "star"}, _MODELS, _LINEAR_RATES, "q_error"),
+        Comparison("CartPole", {"problem": "cartpole"}, _MODELS, _LINEAR_RATES),
+    ],
+    "dqn": [
+        Comparison("CartPole", _DQN | {"problem": "cartpole"}, _DEPTHS, [1e-4, 3e-4, 1e-3, 3e-3]),
+        Comparison("Acrobot", _DQN | {"problem": "acrobot"}, _DEPTHS, [1e-4, 3e-4, 1e-3, 3e-3]),
+    ],
+    "width": [
+        Comparison(title, {"problem": "cartpole"} | features, _DEPTHS, _LINEAR_RATES)
+        for title, features in {
+            "Width 0.5": {"width": 0.5},
+            "Width 0.35": {"width": 0.35},
+            "Width 0.35, summing to 1": {"width": 0.35, "norm": "sum"},
+        }.items()
+    ],
+}
