@@ -15,7 +15,7 @@ from peers.tasks import DISCOUNT
 
 import mqjax as mq
 
-DEPTH, RATE, ROOTS, SEEDS_AND_STEPS = 3, 0.01, (256, 16384), ((1, 20_000), (64, 1000))
+DEPTH, RATE, ROOTS, SEEDS_AND_STEPS = 3, 0.01, (256, 8192), ((1, 5000), (64, 400))
 CAR, POLE = "MountainCar-v0", "CartPole-v1"
 
 
@@ -39,9 +39,9 @@ CASES = {
     "MountainCar, tile, 648": lambda: built_in(CAR, "tile", 8),
     "CartPole, tile, 52,488": lambda: built_in(POLE, "tile", 8),
     "MountainCar, Fourier, 16": lambda: built_in(CAR, "fourier", 3),
-    "CartPole, Fourier, 1,296": lambda: built_in(POLE, "fourier", 5),
+    "CartPole, Fourier, 625": lambda: built_in(POLE, "fourier", 4),
     "MountainCar, polynomial, 16": lambda: built_in(CAR, "polynomial", 3),
-    "CartPole, polynomial, 1,296": lambda: built_in(POLE, "polynomial", 5),
+    "CartPole, polynomial, 625": lambda: built_in(POLE, "polynomial", 4),
     "Catch, function, 50": lambda: function("Catch-bsuite", pixels),
     "Breakout, function, 400": lambda: function("Breakout-MinAtar", pixels),
 }

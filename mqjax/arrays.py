@@ -60,7 +60,7 @@ def lookup(table: ArrayLike, index: Int[Array, "*batch"]) -> Array:
     return pick(table, index)
 
 
-def pick(rows: Array, index: Int[Array, "*batch"]) -> Array:
+def pick(rows: Array, index: Int[Array | np.ndarray, "*batch"]) -> Array:
     """For each element, the row that `index` names; the rows broadcast against it."""
     chosen = jnp.broadcast_to(rows[0], jnp.broadcast_shapes(rows.shape[1:], jnp.shape(index)))
     for row in range(1, len(rows)):
@@ -129,9 +129,17 @@ def over(batch: tuple[int, ...], function: Callable[..., Any], *arguments: PyTre
 
 
 def take(tree: PyTree, index: Int[Array, ""], axis: int = 0) -> PyTree:
-    """One slice of every leaf, copied out: code that slices as it goes does not vectorise."""
-    one = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-    return separately(jax.tree.map, lambda x: one(x, index, axis), tree)
+    """One slice of every leaf, copied out: code that slices as it goes does not vectorise.
+
+    The copy is of one long row, since LLVM unrolls short ones into scalar moves.
+    """
+    one = partial(lax.dynamic_index_in_dim, index=index, axis=axis, allow_negative_indices=False)
+    rows = jax.tree.map(lambda x: x.reshape(*x.shape[: axis + 1], -1), tree)
+    return jax.tree.map(
+        lambda row, x: row.reshape(x.shape[:axis] + x.shape[axis + 1 :]),
+        separately(jax.tree.map, one, rows),
+        tree,
+    )
 
 
 def where(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:

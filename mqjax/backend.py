@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from itertools import chain, cycle, islice
 from typing import Any, Generic, TypeVar
 
@@ -20,8 +20,9 @@ _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     # These library fusions are slow on small arrays, and their max can drop NaN.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    # Our own threads fill the cores, and a single kernel cannot hand out work.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # Our own threads fill the cores, and a single kernel cannot hand out work. And a sum that is
+    # rewritten as a tree no longer vectorises.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
 }
 
 # Primitives that XLA can emit inline. Others, such as scatter, sort, callbacks and matrix
@@ -47,9 +48,41 @@ def on_cpu() -> bool:
 
 def is_tracing() -> bool:
     """Whether a caller's `jit`, `vmap`, `scan` or `grad` is under way."""
+    return core.get_opaque_trace_state() != _top_level()
+
+
+@cache
+def _top_level() -> Any:
     with jax.core.eval_context():
-        top_level = core.get_opaque_trace_state()
-    return core.get_opaque_trace_state() != top_level
+        return core.get_opaque_trace_state()
+
+
+@jax.tree_util.register_pytree_node_class
+class Packed:
+    """Any pytree as its arrays and a static rest. It is quicker to flatten than a module."""
+
+    def __init__(self, arrays: list[Any], rest: tuple[Any, ...]) -> None:
+        self.arrays, self._rest = arrays, rest
+
+    @classmethod
+    def of(cls, value: Any) -> "Packed":
+        leaves, tree = jax.tree.flatten(value)
+        arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
+        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
+        # An object that is no pytree is known by its identity, yet its attributes may have changed.
+        attributes = (vars(other).values() for other in others if hasattr(other, "__dict__"))
+        return cls(arrays, (others, tree, tuple(map(fingerprint, chain(*attributes)))))
+
+    def unpacked(self) -> Any:
+        (others, tree, _), arrays = self._rest, iter(self.arrays)
+        return tree.unflatten(next(arrays) if other is None else other for other in others)
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        return self.arrays, self._rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: tuple[Any, ...], arrays: Any) -> "Packed":
+        return cls(list(arrays), rest)
 
 
 class Compiled(Generic[T]):
@@ -59,18 +92,15 @@ class Compiled(Generic[T]):
     """
 
     def __init__(self, function: Callable[..., T], *, donate_first: bool = False) -> None:
-        def rejoined(donated: Any, arrays: list[Any], static: tuple[Any, ...]) -> T:
-            others, tree, _ = static
-            pairs = zip(arrays, others, strict=True)
-            leaves = (other if array is None else array for array, other in pairs)
-            return function(*donated, *tree.unflatten(leaves))
+        def plain(donated: Any, others: Packed) -> T:
+            return function(*donated, *others.unpacked())
 
-        def tuned(donated: Any, arrays: list[Any], static: tuple[Any, ...]) -> T:
-            return _as_one_kernel(partial(rejoined, static=static), donated, arrays)
+        def tuned(donated: Any, others: Packed) -> T:
+            return _as_one_kernel(plain, donated, others)
 
-        jit = partial(jax.jit, donate_argnums=0, static_argnums=2)
+        jit = partial(jax.jit, donate_argnums=0)
         self._function, self._donated = function, int(donate_first)
-        self._anywhere, self._on_cpu = jit(rejoined), jit(tuned, compiler_options=_CPU_OPTIONS)
+        self._anywhere, self._on_cpu = jit(plain), jit(tuned, compiler_options=_CPU_OPTIONS)
 
     def __call__(self, *arguments: Any) -> T:
         if is_tracing():
@@ -87,14 +117,8 @@ class Compiled(Generic[T]):
         memory: Any = jitted.lower(*self._split(arguments)).compile().memory_analysis()
         return memory.temp_size_in_bytes + memory.output_size_in_bytes
 
-    def _split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        leaves, tree = jax.tree.flatten(arguments[self._donated :])
-        arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
-        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        # An object that is no pytree is known by its identity, yet its attributes may have changed.
-        attributes = (getattr(other, "__dict__", {}).values() for other in others)
-        present = tuple(map(fingerprint, chain.from_iterable(attributes)))
-        return arguments[: self._donated], arrays, (others, tree, present)
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[Any, Packed]:
+        return arguments[: self._donated], Packed.of(arguments[self._donated :])
 
 
 def fingerprint(value: Any) -> Hashable:

@@ -30,7 +30,7 @@ def count(name: str, value: Any, fix: str, *, least: int = 1, most: float = math
 
 def scalar(name: str, value: Any, interval: str, fix: str) -> Any:
     """Return `value` as an array, if it is one number in an interval written like "[0, 1)"."""
-    if is_traced(value) and np.shape(value) == ():
+    if isinstance(value, jax.core.Tracer) and np.shape(value) == ():
         return finite_array(name, value)
     low, high = map(float, interval[1:-1].split(","))
     if not (
@@ -51,6 +51,8 @@ def instance(name: str, value: Any, kind: type, example: str) -> Any:
 
 def as_arrays(tree: Any) -> Any:
     """Turn the Python numbers in a pytree into arrays, and a list of numbers into one array."""
+    if isinstance(tree, jax.Array):
+        return tree
 
     def is_numbers(node: Any) -> bool:
         return isinstance(node, list | range) and all(isinstance(x, numbers.Number) for x in node)
@@ -104,10 +106,11 @@ def probabilities(name: str, array: Any, axes: int = 1) -> Any:
 def indices(name: str, array: Any, size: int) -> None:
     """Check that `array` holds integers below `size`, since JAX would clamp the others."""
     fix = f"Use integers from 0 to {size - 1}."
-    values = array if is_traced(array) else np.asarray(array)
+    traced = isinstance(array, jax.core.Tracer)
+    values = array if traced else np.asarray(array)
     if values.dtype.kind not in "iu":
         raise ValueError(f"{name} has dtype {values.dtype}. {fix}")
-    if not is_traced(array):
+    if not traced:
         _refuse(name, values, (values < 0) | (values >= size), f"is {{}}. {fix}")
 
 

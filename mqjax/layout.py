@@ -41,7 +41,8 @@ def for_roots(roots: int, leaves: int, evaluations: int, wide: bool) -> tuple[in
         room = _DEVICE_LEAVES // (_VECTOR if wide else 1)
         return 1, Layout(_even(roots, room // leaves), room)
     work = roots * evaluations * (_VECTOR if wide else 1)
-    shares = max(1, min(len(backend.slots()), roots, work // _WORTH_A_THREAD))
+    worth = min(roots, work // _WORTH_A_THREAD)
+    shares = min(len(backend.slots()), worth) if worth > 1 else 1
     if wide:
         most, room = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
     else:  # small trees fill the first cache; deep ones still want a few vectors of roots

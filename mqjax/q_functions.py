@@ -188,6 +188,8 @@ def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
 def _action_values(q: TrainableQ, observation: Observation) -> Array:
     if q.runs:
         return jax.vmap(_action_values, (0, None))(q, observation)
+    if isinstance(q, NetworkQ):  # as it is, so that its own derivatives hold
+        return jnp.asarray(q.network(observation))
     q.features.check_fits(observation, None)
     return q.batched(jax.vmap(q.features.unpack)(jax.tree.map(lambda x: x[None], observation)))[
         ..., 0

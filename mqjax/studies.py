@@ -21,8 +21,12 @@ class Comparison(NamedTuple):
 
 
 _DEPTHS = [{"depth": depth} for depth in (1, 2, 4)]
-_MODELS = [{"depth": 1}, {"depth": 4}, {"depth": 4, "model": "learned"}]
-_ESTIMATORS = [{"depth": 1}, {"depth": 4}, {"depth": 4, "estimator": "double"}]
+_MODELS: list[dict[str, Any]] = [{"depth": 1}, {"depth": 4}, {"depth": 4, "model": "learned"}]
+_ESTIMATORS: list[dict[str, Any]] = [
+    {"depth": 1},
+    {"depth": 4},
+    {"depth": 4, "estimator": "double"},
+]
 _DECAYING = {"breadth": 2, "schedule": "decaying", "steps": 200_000}
 _LINEAR_RATES = [0.003, 0.01, 0.03, 0.1, 0.3]
 _DQN = {"features": "network", "steps": 30_000}
@@ -52,11 +56,13 @@ STUDIES: dict[str, list[Comparison]] = {
         Comparison("Acrobot", _DQN | {"problem": "acrobot"}, _DEPTHS, [1e-4, 3e-4, 1e-3, 3e-3]),
     ],
     "width": [
-        Comparison(title, {"problem": "cartpole"} | features, _DEPTHS, _LINEAR_RATES)
-        for title, features in {
-            "Width 0.5": {"width": 0.5},
-            "Width 0.35": {"width": 0.35},
-            "Width 0.35, summing to 1": {"width": 0.35, "norm": "sum"},
-        }.items()
+        Comparison(
+            title, {"problem": "cartpole", "width": width, "norm": norm}, _DEPTHS, _LINEAR_RATES
+        )
+        for title, width, norm in [
+            ("Width 0.5", 0.5, "euclidean"),
+            ("Width 0.35", 0.35, "euclidean"),
+            ("Width 0.35, summing to 1", 0.35, "sum"),
+        ]
     ],
 }

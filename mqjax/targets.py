@@ -95,7 +95,8 @@ class Request(NamedTuple):
         shares, chunks, shape = self._layout()
         if shares == 1:
             return _all_targets(self, chunks, shape)
-        jobs = [partial(_share, self, np.int32(i * chunks), chunks, shape) for i in range(shares)]
+        packed = backend.Packed.of(self)
+        jobs = [partial(_share, packed, np.int32(i * chunks), chunks, shape) for i in range(shares)]
         return _join(workers.run_short(jobs), self.actions.size)
 
     def peak_bytes(self) -> int:
@@ -103,7 +104,7 @@ class Request(NamedTuple):
         shares, chunks, shape = self._layout()
         if shares == 1:
             return _all_targets.peak_bytes(self, chunks, shape)
-        return shares * _share.peak_bytes(self, np.int32(0), chunks, shape)
+        return shares * _share.peak_bytes(backend.Packed.of(self), np.int32(0), chunks, shape)
 
     def _layout(self) -> tuple[int, int, Layout]:
         wide = isinstance(self.q, TrainableQ) and self.q.features.is_wide
@@ -160,7 +161,9 @@ def _observation(env: Environment, states: State, batch_axes: int) -> Observatio
     )
 
 
-_share = backend.Compiled(_chunks)
+@backend.Compiled
+def _share(request: backend.Packed, first: Array, chunks: int, shape: Layout) -> Array:
+    return _chunks(request.unpacked(), first, chunks, shape)
 
 
 @backend.Compiled

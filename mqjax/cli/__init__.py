@@ -1,8 +1,9 @@
-"""The `mqjax` command."""
+"""The `mqjax` command. Tables go to standard output, and progress to standard error."""
 
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from mqjax.cli.arguments import parser
@@ -13,9 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # A scheduler's SIGTERM gets the same checkpoint as Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        from mqjax.cli import commands  # imports JAX, for which --help should not wait
-
-        getattr(commands, options.command)(options)
+        # Only now, and only this one: JAX, SciPy and matplotlib are slow to import.
+        import_module(f"mqjax.cli.{options.command}").main(options)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
     except (ValueError, OSError) as error:

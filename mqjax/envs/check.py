@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from mqjax import checks
 from mqjax.backend import fingerprint
 from mqjax.envs.base import check_interface
-from mqjax.envs.jaxprs import Program
+from mqjax.envs.programs import Program
 from mqjax.envs.trials import trial_faults
 
 _PURE = "Take every random number from the key, keep counters in the state, and change nothing."

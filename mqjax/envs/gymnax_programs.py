@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from mqjax.backend import fingerprint
 from mqjax.envs.base import Observation, State, like
-from mqjax.envs.jaxprs import Program
+from mqjax.envs.programs import Program
 
 # Catching warnings changes global state, and worker threads trace too.
 _ONE_AT_A_TIME = threading.RLock()

@@ -10,8 +10,9 @@ from typing import Self, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
+from mqjax.arrays import pick
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Observation
@@ -21,7 +22,9 @@ Code: TypeAlias = PyTree
 
 Weights = Float[Array, "*weights lanes"]
 Amounts = Float[Array, "A batch lanes"]
-Adder = Callable[[Weights, Amounts], Weights]
+Actions = Int[Array, "batch lanes"]
+PerPair = Float[Array, "batch lanes"]
+Adder = Callable[[Weights, PerPair], Weights]
 
 
 class Features(eqx.Module):
@@ -83,10 +86,15 @@ class Features(eqx.Module):
     def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
         """weights + Σ amount · φ(s, a), over actions and the batch."""
 
-    def linearized(self, weights: Weights, code: Code) -> tuple[Array, Adder]:
-        """`values`, and `add` with φ taken as the gradient of q at these weights."""
+    def taken(self, weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:
+        """q(s, a), and a function that adds Σ amount · φ(s, a) to any weights.
+
+        φ is the gradient of q at these weights, which matters only to a network.
+        """
         values = separately(self.values, weights, code)
-        return values, lambda base, amounts: self.add(base, code, amounts)
+        return separately(pick, values, action), lambda base, amounts: self.add(
+            base, code, per_action(amounts, action, len(values))
+        )
 
     def initial(self, weights: Weights, streams: Stream) -> Weights:
         """Where each run starts: at q's own weights, unless the map draws others."""
@@ -95,6 +103,11 @@ class Features(eqx.Module):
     def fixed(self) -> Self:
         """This map, without drawing initial weights."""
         return self
+
+
+def per_action(amounts: PerPair, action: Actions, num_actions: int) -> Amounts:
+    taken = jnp.arange(num_actions)[:, None, None] == action
+    return separately(lambda: jnp.where(taken, amounts, 0))
 
 
 def spread(weights: Weights, batch_axes: int) -> Array:

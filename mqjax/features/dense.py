@@ -38,10 +38,10 @@ class Dense(Features):
         else:
             checks.shape("features(observation)", phi, AK=(self.num_actions, self.size))
 
-    def unpack(self, observation: Observation) -> Any:
+    def unpack(self, observation: Observation) -> Float[Array, "#A K"]:
         return jnp.atleast_2d(jnp.asarray(self(observation)))
 
-    def encode(self, unpacked: Any) -> Array:
+    def encode(self, unpacked: Float[Array, "*batch #A K"]) -> Array:
         """As [A or 1, K, *batch], or if the map is wide, [A or 1, *batch, K]."""
         return separately(jnp.moveaxis, unpacked, (-2, -1), (0, self._axis))
 

@@ -1,6 +1,6 @@
 """The Fourier basis (Konidaris, Osentoski and Thomas, 2011)."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import equinox as eqx
@@ -14,16 +14,20 @@ from mqjax.arrays import merge_axes
 from mqjax.backend import separately
 from mqjax.envs.base import Observation
 from mqjax.envs.trigonometry import sincos
-from mqjax.features.box import Coordinates, OverBox, checked_box
-from mqjax.features.dense import Dense
+from mqjax.features.base import Amounts, Code, Weights
+from mqjax.features.box import Coordinates, checked_box
+from mqjax.features.product import Factor, ProductFeatures, outer
 
-Waves = tuple[Float[Array, "waves *batch"], Float[Array, "waves *batch"]]  # sines and cosines
+Waves = tuple[Factor, Factor]  # sines and cosines
 
 
-class Fourier(OverBox, Dense):
+class Fourier(ProductFeatures):
     """cos(π c · x) for every c in {0 … order}^D, in row-major order.
 
     x is mapped to [0, 1] and held there, and φ is divided by √K, so that |φ| ≤ 1.
+
+    With the dimensions in two halves, cos(a + b) = cos a cos b − sin a sin b makes φ the
+    difference of two outer products, so it is never written out.
     """
 
     order: int = eqx.field(static=True)
@@ -34,17 +38,28 @@ class Fourier(OverBox, Dense):
         self._check_size("order", order)
 
     @property
-    def size(self) -> int:
-        return (self.order + 1) ** len(self.low)
+    def shape(self) -> tuple[int, ...]:
+        half = len(self.low) // 2
+        return (self.order + 1) ** half, (self.order + 1) ** (len(self.low) - half)
 
     def __call__(self, observation: Observation) -> Float[Array, " K"]:
-        return self.encode(self._coordinates(observation))[0]
+        sines = outer(self.factors(self._coordinates(observation), of_sines=True))
+        return super().__call__(observation) - sines.ravel()
 
-    def encode(self, unpacked: Coordinates) -> Array:
-        """By the sum of angles, which needs D (order + 1) cosines and not K of them."""
-        *rest, last = separately(lambda: list(map(self._waves, self._fractions(unpacked))))
-        cosines = reduce(lambda right, left: _sums(left, right), rest[::-1], last)[1]
-        return separately(jnp.moveaxis, self.size**-0.5 * cosines[None], 1, self._axis)
+    def factors(self, coordinates: Coordinates, of_sines: bool = False) -> list[Factor]:
+        waves = separately(lambda: list(map(self._waves, self._fractions(coordinates))))
+        half, zero = len(waves) // 2, jnp.zeros_like(waves[0][0][:1])
+        first = reduce(_sums, waves[:half], (zero, zero + self.size**-0.5))
+        return [both[not of_sines] for both in (first, reduce(_sums, waves[half:]))]
+
+    def encode(self, unpacked: Coordinates) -> Code:
+        return [self._coded(partial(self.factors, of_sines=x), unpacked) for x in (False, True)]
+
+    def values(self, weights: Weights, code: Code) -> Float[Array, "A *batch"]:
+        return super().values(weights, code[0]) - super().values(weights, code[1])
+
+    def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
+        return super().add(super().add(weights, code[0], amounts), code[1], -amounts)
 
     def _waves(self, x: Float[Array, "*batch"]) -> Waves:
         return sincos(np.pi * x * lax.broadcasted_iota(x.dtype, (self.order + 1, *x.shape), 0))

@@ -1,7 +1,8 @@
 """Gaussian bumps on a regular grid."""
 
-import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import equinox as eqx
@@ -57,8 +58,8 @@ class Gaussian(ProductFeatures):
 
     def _scale(self, factors: Sequence[Factor]) -> Float[Array, "*batch"]:
         if self.norm == "sum":
-            return 1 / math.prod(map(total, factors))
-        return jax.lax.rsqrt(math.prod(total(bump**2 for bump in factor) for factor in factors))
+            return 1 / reduce(mul, map(total, factors))
+        return jax.lax.rsqrt(reduce(mul, (total(bump**2 for bump in x) for x in factors)))
 
     def _bumps(self, x: Float[Array, "*batch"], low: float, high: float, bins: int) -> Factor:
         """Each is relative to the nearest one, so that far from the grid φ is not 0/0."""

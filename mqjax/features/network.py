@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
+from operator import call
 from typing import Any, Self
 
 import equinox as eqx
@@ -16,10 +17,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mqjax.arrays import pick
+from mqjax.backend import separately
 from mqjax.closures import Held
 from mqjax.draws import Stream
 from mqjax.envs.base import Observation
-from mqjax.features.base import Adder, Amounts, Features, Weights
+from mqjax.features.base import Actions, Adder, Amounts, Features, PerPair, Weights, per_action
+from mqjax.products import written_out
 
 
 class Inputs(eqx.Module):
@@ -67,13 +71,7 @@ class Network(Features):
         """Only the network itself can tell."""
 
     def with_weights(self, weights: Float[Array | np.ndarray, " K"]) -> PyTree:
-        parts = pairwise(accumulate(map(math.prod, self.shapes), initial=0))
-        trained = (
-            weights[start:end].reshape(shape)
-            for (start, end), shape in zip(parts, self.shapes, strict=True)
-        )
-        arrays = [next(trained) if x is None else x for x in self.skeleton.arrays]
-        return self.skeleton.rebuilt(arrays)
+        return self._assembled(self._parts(weights))
 
     def initial(self, weights: Weights, streams: Stream) -> Weights:
         if (make := self.make) is None:
@@ -88,20 +86,46 @@ class Network(Features):
         return Inputs(*ravel_pytree(observation))
 
     def values(self, weights: Weights, code: Inputs) -> Float[Array, "A *batch"]:
-        def forward(weights: Array, inputs: Array) -> Array:
-            network = self.with_weights(weights)
+        return written_out(self._forward, code, separately(self._parts, weights.T))
+
+    def add(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
+        return weights + self._with_gradient(weights, code)[1](amounts)
+
+    def taken(self, weights: Weights, code: Inputs, action: Actions) -> tuple[PerPair, Adder]:
+        q, gradient = self._with_gradient(weights, code)
+        return separately(
+            pick, q, action
+        ), lambda base, amounts: base + gradient(per_action(amounts, action, len(q)))
+
+    def _with_gradient(self, weights: Weights, code: Inputs) -> tuple[Array, Callable[..., Array]]:
+        """By part, and joined afterwards: autodiff would pad each part to full length."""
+        parts = separately(self._parts, weights.T)
+        q, backward = written_out(partial(jax.vjp, partial(self._forward, code)), parts)
+
+        def gradient(amounts: Amounts) -> Weights:
+            (by_part,) = written_out(call, backward, amounts)
+            return separately(jnp.concatenate, by_part, 1).T
+
+        return q, gradient
+
+    def _forward(self, code: Inputs, parts: list[Array]) -> Float[Array, "A *batch"]:
+        def one_lane(parts: list[Array], inputs: Array) -> Array:
+            network = self._assembled(parts)
             return jax.vmap(lambda flat: jnp.asarray(network(code.unravel(flat))))(inputs)
 
         *batch, numbers = code.flat.shape
-        q = over_lanes(forward, weights.T, code.flat.reshape(-1, weights.shape[-1], numbers))
-        return jnp.moveaxis(q, (0, 1), (-2, -1)).reshape(*q.shape[2:], *batch).astype(weights.dtype)
+        q = over_lanes(one_lane, parts, code.flat.reshape(-1, len(parts[0]), numbers))
+        return jnp.moveaxis(q, 2, 0).reshape(-1, *batch).astype(parts[0].dtype)
 
-    def add(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
-        return self.linearized(weights, code)[1](weights, amounts)
+    def _parts(self, weights: Any) -> list[Array]:
+        ends = accumulate(map(math.prod, self.shapes), initial=0)
+        return [weights[..., start:end] for start, end in pairwise(ends)]
 
-    def linearized(self, weights: Weights, code: Inputs) -> tuple[Array, Adder]:
-        q, gradient = jax.vjp(partial(self.values, code=code), weights)
-        return q, lambda base, amounts: base + gradient(amounts)[0]
+    def _assembled(self, parts: list[Array]) -> PyTree:
+        trained = (part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True))
+        return self.skeleton.rebuilt(
+            [next(trained) if x is None else x for x in self.skeleton.arrays]
+        )
 
 
 def weights_of(network: PyTree) -> Float[Array, " K"]:

@@ -7,15 +7,20 @@ which fuse with their neighbours and which no GPU rounds to TF32.
 
 import abc
 import math
+from collections.abc import Callable
 from functools import reduce
+from operator import mul
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from mqjax.arrays import total
+from mqjax.arrays import pick, take, total
 from mqjax.backend import separately
 from mqjax.envs.base import Observation
-from mqjax.features.base import Amounts, Code, Weights, spread
+from mqjax.features.base import Actions, Adder, Amounts, Code, PerPair, Weights, spread
 from mqjax.features.box import Coordinates, OverBox
 
 Factor = Float[Array, "entries *batch"]
@@ -55,15 +60,18 @@ class ProductFeatures(OverBox):
         return tuple(math.prod(self.shape[group]) for group in _groups(self.shape))
 
     def __call__(self, observation: Observation) -> Float[Array, " K"]:
-        return _outer(self.factors(self._coordinates(observation))).ravel()
+        return outer(self.factors(self._coordinates(observation))).ravel()
 
     def encode(self, unpacked: Coordinates) -> Code:
-        factors = separately(self.factors, unpacked)
+        return self._coded(self.factors, unpacked)
+
+    def _coded(self, factors_of: Callable[..., list[Factor]], unpacked: Coordinates) -> Code:
         if not self.is_wide:
-            return factors
-        merged = separately(lambda: [_outer(factors[group]) for group in _groups(self.shape)])
-        batch = factors[0].shape[1:]
-        return [separately(jnp.moveaxis, factor.reshape(-1, *batch), 0, -1) for factor in merged]
+            return separately(factors_of, unpacked)
+        # On one flat batch, since no axis of a single run's batch need fill whole vectors.
+        factors = separately(factors_of, tuple(x.ravel() for x in unpacked))
+        merged = (separately(_merged, factors[group]) for group in _groups(self.shape))
+        return [vector.reshape(*unpacked[0].shape, -1) for vector in merged]
 
     def values(self, weights: Weights, code: Code) -> Float[Array, "A *batch"]:
         shaped = weights.reshape(len(weights), *self.working_shape, -1)
@@ -73,20 +81,43 @@ class ProductFeatures(OverBox):
                 terms = total(terms[:, i] * entry for i, entry in enumerate(factor))
             return terms
         *leading, last = code
-        terms = jnp.moveaxis(
-            spread(weights.reshape(len(weights), self.size, -1), last.ndim - 1), 1, -1
-        )
-        for vector in leading:
-            rows = terms.reshape(*terms.shape[:-1], vector.shape[-1], -1)
-            terms = total(rows[..., i, :] * vector[..., i, None] for i in range(vector.shape[-1]))
+        axes = range(1, len(code) + 1)
+        terms = jnp.moveaxis(spread(shaped, last.ndim - 1), axes, range(-len(code), 0))
+        for left, vector in zip(range(len(leading), 0, -1), leading, strict=True):
+            entries = jnp.expand_dims(vector, range(-left, 0))
+            pairs = zip(*(jnp.unstack(x, axis=-1 - left) for x in (terms, entries)), strict=True)
+            terms = total(row * entry for row, entry in pairs)
         return (terms * last).sum(-1)
 
     def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
         factors = [jnp.moveaxis(vector, -1, 0) for vector in code] if self.is_wide else code
-        return weights + _outer([amounts, *factors]).sum(-2).reshape(weights.shape)
+        return weights + outer([amounts, *factors]).sum(-2).reshape(weights.shape)
+
+    def taken(self, weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:
+        if not self.is_wide or action.size > 1:
+            return super().taken(weights, code, action)
+        # One pair needs only its own action's weights.
+        place: Any = {"start_index": action[0, 0], "axis": 0, "allow_negative_indices": False}
+
+        def add(base: Weights, amounts: PerPair) -> Weights:
+            changed = self.add(
+                lax.dynamic_slice_in_dim(base, slice_size=1, **place), code, amounts[None]
+            )
+            return lax.dynamic_update_slice_in_dim(base, changed, **place)
+
+        row = take(weights.reshape(len(weights), -1), action[0, 0])
+        return separately(lambda: self.values(row[None], code))[0], add
 
 
-def _outer(factors: list[Factor]) -> Float[Array, "..."]:
+def _merged(factors: list[Factor]) -> Float[Array, "*batch entries"]:
+    """The outer product with the batch first. Selects vectorise that way, and a transpose won't."""
+    if len(factors) == 1:
+        return jnp.moveaxis(factors[0], 0, -1)
+    digits = np.indices([len(factor) for factor in factors]).reshape(len(factors), -1)
+    return reduce(mul, map(pick, (factor[..., None] for factor in factors), digits))
+
+
+def outer(factors: list[Factor]) -> Float[Array, "..."]:
     batch_axes = factors[0].ndim - 1
     return reduce(lambda left, right: jnp.expand_dims(left, -1 - batch_axes) * right, factors)
 

@@ -20,6 +20,7 @@ from mqjax.features.network import over_lanes
 from mqjax.forest import Outcome
 from mqjax.mlp import MLP
 from mqjax.models.base import Model, Pool, Steps
+from mqjax.products import written_out
 
 _BATCH = 64
 _STEPS_PER_UPDATE = 8  # of play
@@ -95,7 +96,7 @@ class Network(Model):
         optimizer = self._optimizer(steps)
 
         def descend(fit: Fit, batch: Steps) -> Fit:
-            gradient = jax.grad(self._loss)(fit.network, fit, batch)
+            gradient = written_out(jax.grad(self._loss), fit.network, fit, batch)
             change, moments = optimizer.update(gradient, fit.moments)
             return fit._replace(network=eqx.apply_updates(fit.network, change), moments=moments)
 
@@ -151,7 +152,8 @@ class Network(Model):
         return jax.vmap(network)(jnp.concatenate([inputs, taken], 1))
 
     def _predict(self, fit: Fit, pairs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        outputs, own = self._outputs(fit.network, fit, *pairs), slice(self._sizes[-1] - 2, None)
+        outputs = written_out(self._outputs, fit.network, fit, *pairs)
+        own = slice(self._sizes[-1] - 2, None)
         values = fit.mean[own] + jnp.sqrt(fit.variance[own]) * outputs[:, :-1]
         after = pairs[0] + values[:, :-1].reshape(pairs[0].shape)
         return after, values[:, -1], lax.logistic(outputs[:, -1])

@@ -12,11 +12,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax import checks
-from mqjax.features.base import Weights
+from mqjax.features.base import PerPair, Weights
 
 Step = Int[Array, ""]
 Rate = ArrayLike | Callable[[Step], ArrayLike]
-PerPair = Float[Array, "batch lanes"]
 
 
 class Batch(Protocol):

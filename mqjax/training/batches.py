@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mqjax import layout
-from mqjax.arrays import cast, merge_axes, over, pick, take
+from mqjax.arrays import cast, merge_axes, over, take
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import State, widened
 from mqjax.experience import Experience, try_out
-from mqjax.features.base import Code, Features, Weights
+from mqjax.features.base import Code, Features, PerPair, Weights
 from mqjax.forest import Forest, Paths, stepping
 from mqjax.models.base import Knowledge
-from mqjax.rules.base import PerPair
 from mqjax.sources.base import Pairs
 from mqjax.training.experiment import Experiment
 
@@ -37,18 +36,15 @@ class Batch:
     def __init__(self, features: Features, trees: Trees, weights: Weights) -> None:
         self._features, self._trees, self._weights = features, trees, weights
         self.target, self.gains = trees.target, trees.gains
-        self._q, self._add = features.linearized(weights, trees.root)
+        self._value, self._add = features.taken(weights, trees.root, trees.action)
 
     def value(self, weights: Weights) -> PerPair:
-        q = self._q if weights is self._weights else self._values(weights)
-        return separately(pick, q, self._trees.action)
+        if weights is self._weights:
+            return self._value
+        return self._features.taken(weights, self._trees.root, self._trees.action)[0]
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        taken = jnp.arange(len(self._q))[:, None, None] == self._trees.action
-        return self._add(weights, separately(lambda: jnp.where(taken, amounts / len(amounts), 0)))
-
-    def _values(self, weights: Weights) -> Array:
-        return separately(self._features.values, weights, self._trees.root)
+        return self._add(weights, amounts / len(amounts))
 
 
 def encode(
@@ -61,6 +57,12 @@ def encode(
         return experiment.q.features.unpack(cast(observation, experiment.dtype))
 
     return experiment.q.features.encode(over(batch, unpack, states))
+
+
+def action_values(
+    experiment: Experiment, weights: Weights, states: State, batch: tuple[int, ...]
+) -> Float[Array, "A *batch"]:
+    return separately(experiment.q.features.values, weights, encode(experiment, states, batch))
 
 
 def draw(experiment: Experiment, player: Any, streams: Stream, steps: Array) -> Pairs:
@@ -112,6 +114,8 @@ def prepare(
     def grow(states: State, actions: Array, steps: Array) -> tuple[Code, Array, Code, Paths]:
         root, forest = plant(states, actions, steps)
         leaves, paths = _unflatten(forest.expand()[:2], actions.shape)
+        if actions.ndim > 2:  # a block: its steps go first, so that each one's leaves lie together
+            leaves, paths = separately(jax.tree.map, lambda x: x.swapaxes(0, 1), (leaves, paths))
         return root, actions, encode(experiment, leaves, paths.gain.shape, observed), paths
 
     def grown(root: Code, actions: Array, leaves: Code, paths: Paths) -> Trees:
@@ -139,7 +143,7 @@ def prepare(
         return lambda position: on_demand(*take(roots, position))
     if leaves * len(steps) > room or not layout.grows_ahead(lanes):
         return lambda position: grown(*grow(*take(roots, position)))
-    block, step_axes = grow(*roots), (features.batch_axis, 0, features.batch_axis + 1, 1)
+    block, step_axes = grow(*roots), (features.batch_axis, 0) * 2
     return lambda position: grown(
         *(take(part, position, axis) for part, axis in zip(block, step_axes, strict=True))
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PyTree
 
 from mqjax import backend, checks, layout, models, units
 from mqjax.arrays import cast
+from mqjax.backend import Packed
 from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
 from mqjax.training import costs, loop
@@ -43,6 +44,9 @@ class Group:
             if isinstance(experiment.env, FiniteMDP):
                 self.optimal_q = xp.asarray(_optimal_q(experiment))
         self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
+        self._dials = Packed.of(self.experiment.dials())
+        self._on_device: dict[Any, Packed] = {}
+        self.paces: dict[tuple[Any, int], float] = {}  # steps a second, by device and lanes
 
         self.costs = costs.estimate(self.experiment)
         budget = backend.memory_budget(memory)
@@ -76,14 +80,37 @@ class Group:
         )
 
     def lanes(self, chunk: Int[Array | np.ndarray, " lanes"]) -> loop.Lanes:
+        return joined(self.experiment, self.own(chunk))
+
+    def own(self, chunk: Int[Array | np.ndarray, " lanes"]) -> "Own":
         which = self.which[chunk]
-        dials = jax.tree.map(lambda x: x[which] if eqx.is_array(x) else x, self.experiment.dials())
-        return loop.Lanes(
-            self.experiment.with_dials(dials),
+        return Own(
+            jax.tree.map(lambda x: x[which], self._dials),
             Stream(*(word[chunk] for word in self.streams)),
             None if self.optimal_q is None else self.optimal_q[..., which],
             self.layout.room,
         )
+
+    def shared(self) -> Packed:
+        """The experiment without its dials, copied once to each device."""
+        if (device := jax.default_device.value) not in self._on_device:
+            bare = self.experiment.with_dials(jax.tree.map(lambda x: 0, self.experiment.dials()))
+            self._on_device[device] = jax.device_put(Packed.of(bare), device)
+        return self._on_device[device]
+
+
+class Own(NamedTuple):
+    """What sets a chunk apart from the others of its group."""
+
+    dials: Packed
+    streams: Stream
+    optimal_q: Any
+    room: int
+
+
+def joined(experiment: Experiment, own: Own) -> loop.Lanes:
+    dials, streams, optimal_q, room = own
+    return loop.Lanes(experiment.with_dials(dials.unpacked()), streams, optimal_q, room)
 
 
 def precision(dtype: str) -> AbstractContextManager[Any]:

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PyTree
 
 from mqjax.arrays import take, where
-from mqjax.backend import separately
 from mqjax.draws import Stream
+from mqjax.envs.base import State
 from mqjax.features.base import Weights
 from mqjax.sources import Logged, Replay
 from mqjax.sources.replay import Player
@@ -112,9 +112,8 @@ def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
         tally = tally.after_update(batch, weights)
         weights, rule_state = experiment.rule.update(weights, rule_state, batch, step)
         if isinstance(source, Replay) and player is not None:
-            code = batches.encode(experiment, player.state, player.age.shape)
-            q = separately(features.values, weights, code)
             now, limit = take(luck, step - first), experiment.time_limit
+            q = _for_acting(experiment, weights, player.state, now.explores)
             player, ended, score = source.play(env, player, q, now, step, limit)
             tally = tally.after_play(ended, score)
         return Learner(weights, rule_state, player, tally)
@@ -146,6 +145,14 @@ def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
     turns = (progress.step > steps[-1]).astype(jnp.int32)
     refit = lambda _, model: modelling.after_block(experiment, model, *lesson)  # noqa: E731
     return progress._replace(model=lax.fori_loop(0, turns, refit, progress.model))
+
+
+def _for_acting(experiment: Experiment, weights: Weights, state: State, explores: Array) -> Array:
+    values = partial(batches.action_values, experiment, weights, state, explores.shape)
+    if explores.size > 1 or not experiment.q.features.is_wide:
+        return values()
+    unread = jnp.zeros((experiment.env.num_actions, 1), weights.dtype)
+    return lax.cond(explores[0], lambda: unread, values)
 
 
 def _row(lanes: Lanes, progress: Progress) -> dict[str, Array]:

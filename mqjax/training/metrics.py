@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mqjax.arrays import max_over_rows
-from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import State
 from mqjax.features.base import Weights
 from mqjax.policies import greedy_returns, required_limit
-from mqjax.training.batches import Batch, encode
+from mqjax.training.batches import Batch, action_values
 from mqjax.training.experiment import Experiment
 
 DIVERGED_AT = 1e6  # times the problem's scale
@@ -80,8 +79,7 @@ def greedy_return(experiment: Experiment, weights: Weights, streams: Stream) -> 
     episodes = streams.fork(jnp.arange(experiment.eval_episodes)[:, None])
 
     def values(states: State, _: Stream) -> Array:
-        code = encode(experiment, states, episodes.first.shape)
-        return separately(experiment.q.features.values, weights, code)
+        return action_values(experiment, weights, states, episodes.first.shape)
 
     limit = required_limit(experiment.env, experiment.time_limit)
     return greedy_returns(experiment.env, values, episodes, limit, weights.dtype).mean(0)
@@ -94,7 +92,7 @@ def _q_table(experiment: Experiment, weights: Weights) -> QTable:
     states = jnp.broadcast_to(
         jnp.arange(env.num_states)[:, None], (env.num_states, weights.shape[-1])
     )
-    q = experiment.q.features.values(weights, encode(experiment, states, states.shape))
+    q = action_values(experiment, weights, states, states.shape)
     return jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,12 +18,19 @@ from mqjax.draws import Stream, as_keys
 from mqjax.q_functions import TrainableQ
 from mqjax.training import loop
 from mqjax.training.experiment import Experiment
-from mqjax.training.groups import Group, precision
+from mqjax.training.groups import Group, Own, joined, precision
 
 _PIECE_SECONDS = 0.5  # signals, progress and checkpoints come only between compiled calls
 
-_init = backend.Compiled(loop.init)
-_advance = backend.Compiled(loop.advance, donate_first=True)
+
+@backend.Compiled
+def _init(shared: backend.Packed, own: Own) -> loop.Progress:
+    return loop.init(joined(shared.unpacked(), own))
+
+
+@partial(backend.Compiled, donate_first=True)
+def _advance(progress: loop.Progress, shared: backend.Packed, own: Own, until: Array) -> Any:
+    return loop.advance(progress, joined(shared.unpacked(), own), until)
 
 
 class Run(eqx.Module):
@@ -48,28 +56,33 @@ class Training:
     def __init__(
         self, group: Group, chunk: Int[np.ndarray, " lanes"], saved: Snapshot | None = None
     ) -> None:
-        self._group, self._width = group, len(chunk)
-        arrays, others = eqx.partition(group.lanes(chunk), eqx.is_array)
-        self._lanes = eqx.combine(backend.to_device(arrays), others)
-        self._progress, self.seconds = _init(self._lanes), 0.0
+        self._group, self._lanes = group, (group.shared(), group.own(chunk))
+        self._progress, self.seconds, self.step = _init(*self._lanes), 0.0, 0
         if saved is not None:
             structure = jax.tree.structure(self._progress)
             self._progress = backend.to_device(jax.tree.unflatten(structure, saved.arrays))
-            self.seconds = saved.seconds
-        self.step = int(self._progress.step)
-        # No steps: this call only compiles, so that the clock leaves that out.
-        self._progress = _advance(self._progress, self._lanes, np.int32(self.step))
+            self.seconds, self.step = saved.seconds, int(self._progress.step)
+        self._kind = jax.default_device.value, len(chunk)
+        if self._kind not in group.paces:
+            # No steps: this call only compiles, so that the clock leaves that out.
+            self._advance(self.step)
+            # Start well short, since the estimate knows nothing of a user's environment.
+            group.paces.setdefault(self._kind, 0.1 / group.costs.seconds(len(chunk), 1))
 
     def pieces(self) -> Iterator[int]:
         """Train to the end, yielding the number of steps in each piece."""
-        # Start well short, since the estimate knows nothing of a user's environment.
-        steps = 0.1 * _PIECE_SECONDS / self._group.costs.seconds(self._width, 1)
+        paces = self._group.paces
         while self.step < (last := self._group.experiment.steps):
-            taken, began = min(max(int(steps), 1), last - self.step), time.perf_counter()
-            self._progress = _advance(self._progress, self._lanes, np.int32(self.step + taken))
-            self.step, elapsed = int(self._progress.step), time.perf_counter() - began
-            self.seconds, steps = self.seconds + elapsed, taken * _PIECE_SECONDS / elapsed
+            taken = min(max(int(_PIECE_SECONDS * paces[self._kind]), 1), last - self.step)
+            began = time.perf_counter()
+            self._advance(self.step + taken)
+            elapsed = time.perf_counter() - began
+            self.seconds, paces[self._kind] = self.seconds + elapsed, taken / elapsed
             yield taken
+
+    def _advance(self, until: int) -> None:
+        self._progress = _advance(self._progress, *self._lanes, np.int32(until))
+        self.step = int(self._progress.step)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(jax.device_get(jax.tree.leaves(self._progress)), self.seconds)

@@ -2,22 +2,20 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import and_
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from mqjax.backend import fingerprint
 from mqjax.envs.trigonometry import sincos
+from mqjax.jaxprs import interpret, unchanged
 
 # Up to here, selecting over a whole array beats a scatter, which also splits the kernel.
-_FEW_ELEMENTS = 512
+_FEW_ELEMENTS = 1024
 
 
 class Program:
@@ -30,7 +28,7 @@ class Program:
 
     def _run(self, *arguments: PyTree) -> PyTree:
         inputs = jax.tree.map(_converted, arguments, self._examples)
-        results = self._interpret(jax.tree.leaves(inputs), lambda value: value, _compute)
+        results = interpret(self._jaxpr, jax.tree.leaves(inputs), _compute)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def formulas(self, first: str = "") -> tuple[Any, ...]:
@@ -40,40 +38,32 @@ class Program:
         ignores that argument if its digest is the same under two names.
         """
         names = [first, *map(str, range(1, len(self._jaxpr.in_avals)))]
-        return tuple(self._interpret(names, lambda value: repr(fingerprint(value)), _digest))
-
-    def _interpret(self, inputs: list[Any], constant: Callable, apply: Callable) -> list[Any]:
-        def call(closed: core.ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
-            jaxpr = closed.jaxpr
-            known = dict(zip(jaxpr.invars, arguments, strict=True))
-            known.update(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
-
-            def read(atom: Any) -> Any:
-                is_literal = isinstance(atom, core.Literal)
-                return (
-                    constant(np.asarray(atom.val, atom.aval.dtype)) if is_literal else known[atom]
-                )
-
-            for equation in jaxpr.eqns:
-                operands = list(map(read, equation.invars))
-                is_jit = equation.primitive.name == "jit"
-                inner = equation.params.get("jaxpr" if is_jit else "call_jaxpr")
-                results = call(inner, operands) if inner else apply(equation, operands)
-                known.update(zip(equation.outvars, results, strict=True))
-            return list(map(read, jaxpr.outvars))
-
-        return call(self._jaxpr, inputs)
+        return tuple(interpret(self._jaxpr, names, _digest, lambda x: repr(fingerprint(x))))
 
 
 def _converted(value: Any, example: Any) -> Any:
     return value if value.dtype == example.dtype else value.astype(example.dtype)
 
 
-def _sets_one_of_few(equation: core.JaxprEqn) -> bool:
-    avals: list[Any] = [atom.aval for atom in equation.invars]
-    array, _, value = avals
+def _sets_one_window(equation: core.JaxprEqn) -> bool:
+    array, place, _ = (cast(Any, atom.aval) for atom in equation.invars)
     drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    return drops and value.shape == () and array.size <= _FEW_ELEMENTS
+    return drops and place.ndim == 1 and array.size <= _FEW_ELEMENTS
+
+
+def _with_window(array: Array, place: Array, window: Array, axes: Any) -> Array:
+    """That scatter as a select. A window that would stick out is dropped."""
+    starts = dict(zip(axes.scatter_dims_to_operand_dims, place, strict=True))
+    window, inside = jnp.expand_dims(window, axes.inserted_window_dims), jnp.array(True)
+    for axis, (size, width) in enumerate(zip(array.shape, window.shape, strict=True)):
+        if axis not in starts and width == size:
+            continue
+        start = starts.get(axis, 0)
+        offset = lax.broadcasted_iota(place.dtype, array.shape, axis) - start
+        inside &= (offset >= 0) & (offset < width) & (start >= 0) & (start <= size - width)
+        if width > 1:
+            window = jnp.take(window, jnp.arange(size) - start, axis, mode="clip")
+    return jnp.where(inside, window, array)
 
 
 def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
@@ -81,16 +71,10 @@ def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     primitive = equation.primitive
     if primitive.name in ("sin", "cos"):
         return [sincos(jnp.asarray(operands[0]))[primitive.name == "cos"]]
-    if primitive.name == "scatter" and _sets_one_of_few(equation):
-        array, place, value = operands
-        axes = equation.params["dimension_numbers"].scatter_dims_to_operand_dims
-        hits = (
-            lax.broadcasted_iota(place.dtype, array.shape, axis) == place[i]
-            for i, axis in enumerate(axes)
-        )
-        return [jnp.where(reduce(and_, hits, True), value, array)]
-    results = primitive.bind(*operands, **equation.params)
-    return results if primitive.multiple_results else [results]
+    if primitive.name == "scatter" and _sets_one_window(equation):
+        array, place, window = map(jnp.asarray, operands)
+        return [_with_window(array, place, window, equation.params["dimension_numbers"])]
+    return unchanged(equation, operands)
 
 
 def _digest(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:

@@ -1,0 +1,14 @@
+"""`mqjax check`: what is wrong with an environment."""
+
+from argparse import Namespace
+
+from mqjax import problems
+from mqjax.envs import check_env
+from mqjax.settings import Settings, parse
+
+
+def main(options: Namespace) -> None:
+    settings = parse(Settings, vars(options))
+    name, problem = problems.find(settings.problem, settings.env_params)
+    check_env(problem.env)
+    print(f"{name}: no fault found.")

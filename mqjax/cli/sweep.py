@@ -1,0 +1,58 @@
+"""`mqjax sweep`: plan, train or resume, and report."""
+
+import sys
+from argparse import Namespace
+
+from mqjax import reports, units
+from mqjax.envs import FiniteMDP
+from mqjax.settings import NAMES, read_settings
+from mqjax.sweeps import planning, run, slurm
+from mqjax.sweeps.grid import expand
+from mqjax.sweeps.store import Store
+
+_MAX_JOBS = 16
+
+
+def main(options: Namespace) -> None:
+    flags = {name: value for name in NAMES if (value := getattr(options, name)) is not None}
+    settings = read_settings(options.file) if options.file else {}
+    variants = [
+        {k: v for k, v in one.items() if k not in flags} for one in settings.get("variants", [])
+    ]
+    grid = expand(settings | flags | {"variants": variants})
+    if options.out is None and not options.dry_run:
+        raise ValueError("--out is missing. Name a folder for the results, or use --dry-run.")
+    if not options.slurm and (options.slurm_option or options.max_jobs is not None):
+        raise ValueError("--max-jobs and --slurm-option have no effect without --slurm. Add it.")
+    for settings, problem, *_ in grid.configs.values() if options.metric else ():
+        reports.check_metric(options.metric, settings, isinstance(problem.env, FiniteMDP))
+
+    store = Store(options.out or "")
+    plan = planning.make(grid, store if options.out else None, options.memory)
+    print(plan, file=sys.stdout if options.dry_run else sys.stderr, flush=True)
+    if options.dry_run:
+        return
+    if options.slurm:
+        _train_on_slurm(plan, store, options)
+        if (plan := planning.make(grid, store, options.memory)).tasks:
+            raise OSError(
+                f"the Slurm job ended with {units.counted(plan.new_runs, 'run')} unfinished; see "
+                f"{store.folder / 'slurm'}. The same command resumes them."
+            )
+    results = run.carry_out(plan, store, progress=True)
+    from mqjax.cli.report import report_on  # imports matplotlib, which a dry run does not need
+
+    report_on(results, store.folder, options)
+
+
+def _train_on_slurm(plan: planning.Plan, store: Store, options: Namespace) -> None:
+    most = _MAX_JOBS if options.max_jobs is None else options.max_jobs
+    if jobs := slurm.submit(plan, store, most, dict(options.slurm_option), options.memory):
+        array = jobs[0].job_id.partition("_")[0]
+        print(
+            f"Submitted job {array} with {len(jobs)} tasks. It outlives this command; to end it:",
+            file=sys.stderr,
+        )
+        print(f"  scancel {array}", file=sys.stderr, flush=True)
+        with run.progress_bar(len(jobs), show=True) as advance:
+            slurm.wait(jobs, advance)

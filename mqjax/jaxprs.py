@@ -1,0 +1,39 @@
+"""Running a traced function with some of its operations replaced."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+Apply = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+
+
+def interpret(
+    closed: core.ClosedJaxpr,
+    arguments: Sequence[Any],
+    apply: Apply,
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Calls are followed inwards, which drops custom derivatives. Loops and branches are not."""
+    jaxpr = closed.jaxpr
+    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    known.update(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
+
+    def read(atom: Any) -> Any:
+        is_literal = isinstance(atom, core.Literal)
+        return constant(np.asarray(atom.val, atom.aval.dtype)) if is_literal else known[atom]
+
+    for equation in jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        inner = equation.params.get("jaxpr" if equation.primitive.name == "jit" else "call_jaxpr")
+        results = (
+            interpret(inner, operands, apply, constant) if inner else apply(equation, operands)
+        )
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def unchanged(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    results = equation.primitive.bind(*operands, **equation.params)
+    return results if equation.primitive.multiple_results else [results]
