@@ -14,9 +14,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 benchmark: $(VENV)/.installed-benchmarks
-	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/compare.py $(if $(REJAX_PYTHON),--rejax $(VENV)-rejax/bin/python)
+
+# rejax needs Python 3.12 and an older gymnax: make benchmark REJAX_PYTHON=python3.12
+benchmark: $(if $(REJAX_PYTHON),$(VENV)-rejax/.installed)
+
+$(VENV)-rejax/.installed: benchmarks/peers/rejax-requirements.txt
+	$(REJAX_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

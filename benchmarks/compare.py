@@ -126,7 +126,7 @@ def main():
     if unknown := set(names) - known.keys():
         parser.error(f"no row named {', '.join(unknown)}; use {', '.join(known)}")
     if DQN_ROWS.keys() & names and not options.rejax:
-        parser.error("D rows need --rejax; `make benchmark` sets that up")
+        parser.error("D rows need --rejax; `make benchmark REJAX_PYTHON=python3.12` sets that up")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}", file=sys.stderr)
 
     timing.heading("Row", "Work", "Unit", "mqjax", *options.peers)
@@ -146,7 +146,7 @@ def main():
         with dqn.calls(options.rejax, seeds, steps) as calls:
             calls["mqjax"]()
             times = timing.best_times(calls, options.rounds)
-        work = f"DQN on CartPole, {seeds} seeds"
+        work = f"DQN on CartPole, {seeds} × {steps:,} steps"
         timing.row(name, work, "ns/update", *cells(times, seeds * steps, ["rejax"]))
 
 

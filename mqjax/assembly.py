@@ -87,7 +87,7 @@ def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ
     offered.update(num_states=count_observations(env), table=table)
     first = next(iter(code.parameters), None)
     if not (isinstance(code.target, type) or first is None or first in offered):
-        return Function(code.target, env, of_action="action" in code.parameters)
+        return Function(code.target, env, of_action=code.required == 2)
     if low is None and first == "low":
         raise ValueError(
             f"features={settings.features!r} needs ranges, since the observations of "

@@ -62,7 +62,7 @@ class Packed:
     """Any pytree as its arrays and a static rest. It is quicker to flatten than a module."""
 
     def __init__(self, arrays: list[Any], rest: tuple[Any, ...]) -> None:
-        self.arrays, self._rest = arrays, rest
+        self.arrays, self.rest = arrays, rest
 
     @classmethod
     def of(cls, value: Any) -> "Packed":
@@ -74,11 +74,11 @@ class Packed:
         return cls(arrays, (others, tree, tuple(map(fingerprint, chain(*attributes)))))
 
     def unpacked(self) -> Any:
-        (others, tree, _), arrays = self._rest, iter(self.arrays)
+        (others, tree, _), arrays = self.rest, iter(self.arrays)
         return tree.unflatten(next(arrays) if other is None else other for other in others)
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        return self.arrays, self._rest
+        return self.arrays, self.rest
 
     @classmethod
     def tree_unflatten(cls, rest: tuple[Any, ...], arrays: Any) -> "Packed":
@@ -121,14 +121,19 @@ class Compiled(Generic[T]):
         return arguments[: self._donated], Packed.of(arguments[self._donated :])
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def fingerprint(value: Any) -> Hashable:
     """Something that changes when a number or an array in `value` does."""
 
     def of_leaf(leaf: Any) -> Hashable:
         if not isinstance(leaf, _ARRAYS) or isinstance(leaf, jax.core.Tracer):
             return leaf if isinstance(leaf, int | float | str) else id(leaf)
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return leaf.shape, hash(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
+        return leaf.shape, hash(
+            np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes()
+        )
 
     return tuple(map(of_leaf, jax.tree.leaves(value)))
 

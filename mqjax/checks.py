@@ -49,6 +49,12 @@ def instance(name: str, value: Any, kind: type, example: str) -> Any:
     return value
 
 
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise ValueError(f"{name} is a {type(value).__name__}. Use a function of one observation.")
+    return value
+
+
 def as_arrays(tree: Any) -> Any:
     """Turn the Python numbers in a pytree into arrays, and a list of numbers into one array."""
     if isinstance(tree, jax.Array):
@@ -66,15 +72,19 @@ def finite_array(name: str, value: Any) -> Any:
     """Return a float64 NumPy copy of `value`, or the tracer that it is."""
     if is_traced(value):
         return jax.numpy.asarray(value, float)
+    array = numbers_in(name, value)
+    _refuse(name, array, ~np.isfinite(array), "is {}. Use a finite number.")
+    return array
+
+
+def numbers_in(name: str, value: Any) -> np.ndarray:
     try:
-        array = np.array(value, np.float64)
+        return np.array(value, np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} is not a rectangular array of numbers ({error}). "
             "Give every row the same length, and numbers only."
         ) from None
-    _refuse(name, array, ~np.isfinite(array), "is {}. Use a finite number.")
-    return array
 
 
 def whole_numbers(name: str, array: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Users' functions as arguments of compiled code."""
+"""Plain functions as arguments of compiled code."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,28 +12,6 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from mqjax.backend import fingerprint
-
-
-class Held(eqx.Module):
-    """A function, or a callable pytree, as a pytree whose leaves are all arrays."""
-
-    arrays: list[Any]
-    others: tuple[Any, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
-
-    def __init__(self, name: str, function: Any) -> None:
-        if not callable(function):
-            raise ValueError(f"{name}={function!r} cannot be called. Use a function.")
-        leaves, self.structure = jax.tree.flatten(function)
-        self.arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
-        self.others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-
-    def rebuilt(self, arrays: list[Any]) -> Any:
-        remaining = iter(arrays)
-        return self.structure.unflatten(next(remaining) if x is None else x for x in self.others)
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.rebuilt(self.arrays)(*arguments)
 
 
 @dataclass(frozen=True)

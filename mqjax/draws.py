@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from mqjax.backend import separately
+from mqjax.backend import is_key, separately
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -87,7 +87,7 @@ def as_key(key: Any) -> PRNGKeyArray:
 def as_keys(key: Any) -> PRNGKeyArray:
     """Accept both typed keys and the raw ones of `jax.random.PRNGKey`."""
     dtype = getattr(key, "dtype", None)
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if is_key(key):
         return key
     if dtype == jnp.uint32 and jnp.shape(key)[-1:] == (2,):
         return jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")

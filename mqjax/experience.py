@@ -3,8 +3,6 @@
 from typing import NamedTuple, NoReturn
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -25,8 +23,6 @@ class Experience(NamedTuple):
 def record(env: Environment, state: State, transition: Transition, dtype: DTypeLike) -> Experience:
     after, reward, terminated = transition
     before, after = cast((env.observe(state), env.observe(after)), dtype)
-    # What follows the end of an episode may be NaN, which no model should learn from.
-    after = jax.tree.map(lambda x, y: jnp.where(terminated & jnp.isnan(y), x, y), before, after)
     return Experience(before, reward.astype(dtype), after, terminated)
 
 

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from mqjax import catalog
+
 _INSTALLED = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
 _INSTALLED.append(Path(__file__).parent)
 
@@ -32,16 +34,33 @@ class Plugin(NamedTuple):
         """Their defaults, by name; None where there is none."""
         return _parameters(self.target)
 
+    @property
+    def required(self) -> int:
+        parameters = inspect.signature(self.target).parameters.values()
+        return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
     def call(self, **offered: Any) -> Any:
         """With those of the values offered that it asks for."""
         wanted = offered.keys() & self.parameters
-        return self.target(**{name: offered[name] for name in wanted if offered[name] is not None})
+        return self.call_with({name: offered[name] for name in wanted if offered[name] is not None})
+
+    def call_with(self, arguments: dict[str, Any]) -> Any:
+        if self.fingerprint:
+            try:
+                inspect.signature(self.target).bind(**arguments)
+            except TypeError as error:
+                raise ValueError(
+                    f"{self.name} cannot be called with {sorted(arguments)} ({error}). Its "
+                    f"parameters are: {', '.join(self.parameters) or 'none'}. Give those that "
+                    "no setting fills a default."
+                ) from None
+        return self.target(**arguments)
 
 
 def load(setting: str, name: str) -> Plugin:
     """The module is looked for in the working folder too, or is given as a path ending in .py."""
     place, _, attribute = name.rpartition(":")
-    if place.startswith("mqjax."):
+    if name in (*catalog.RULES.values(), *catalog.FEATURES.values()):
         return Plugin(name, attrgetter(attribute)(importlib.import_module(place)), "")
     try:
         folder, module = _import(place)
@@ -51,10 +70,7 @@ def load(setting: str, name: str) -> Plugin:
             f"{setting}={name!r} cannot be loaded ({error}). Name a module in the working folder "
             "or on the Python path, or a file, as in my_module:make or code/my_module.py:make."
         ) from None
-    try:
-        target = attrgetter(attribute)(module)
-    except AttributeError:
-        target = None
+    target = getattr(module, attribute, None)
     if not callable(target):
         raise ValueError(
             f"{setting}={name!r}: {module.__name__} has no function or class {attribute!r}. "

@@ -159,8 +159,7 @@ def count_observations(env: Environment) -> int | None:
 
 def needs_capture(q: Any) -> bool:
     """Whether q is a user's function on its way into a compiled call; see `closures.Captured`."""
-    if not callable(q):
-        raise ValueError(f"q is a {type(q).__name__}. Use a function of one observation.")
+    checks.function("q", q)
     return not isinstance(q, TrainableQ) and not is_tracing()
 
 

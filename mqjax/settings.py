@@ -7,6 +7,7 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -61,15 +62,21 @@ def _ranges_text(value: Any) -> str:
     return " ".join(f"{low!r}:{high!r}" for low, high in zip(*read_ranges(str(value)), strict=True))
 
 
-def _name_text(value: Any) -> str:
+def _name_text(name: str, value: Any) -> str:
     """A path as text, and a function or class as module:name."""
-    return (
-        f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
-    )
+    if hasattr(value, "__qualname__"):
+        place = f"{value.__module__}:{value.__qualname__}"
+        return {at: own for own, at in (catalog.RULES | catalog.FEATURES).items()}.get(place, place)
+    if not isinstance(value, str | os.PathLike | int | float):
+        raise ValueError(
+            f"{name} is a {type(value).__name__}, but a setting is a name. Give the class or "
+            "function that makes it, or pass the object itself to mq.Experiment."
+        )
+    return str(value)
 
 
-_AS_TEXT = {"env_params": _table_text, "ranges": _ranges_text}
-_AS_TEXT |= dict.fromkeys(("problem", "features", "rule", "data"), _name_text)
+_AS_TEXT: dict[str, Any] = {"env_params": _table_text, "ranges": _ranges_text}
+_AS_TEXT |= {name: partial(_name_text, name) for name in ("problem", "features", "rule", "data")}
 
 Count = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]

@@ -28,7 +28,7 @@ _ESTIMATORS: list[dict[str, Any]] = [
     {"depth": 4, "estimator": "double"},
 ]
 _DECAYING = {"breadth": 2, "schedule": "decaying", "steps": 200_000}
-_LINEAR_RATES = [0.003, 0.01, 0.03, 0.1, 0.3]
+_LINEAR_RATES = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]
 _DQN = {"features": "network", "steps": 30_000}
 
 STUDIES: dict[str, list[Comparison]] = {
@@ -37,15 +37,13 @@ STUDIES: dict[str, list[Comparison]] = {
             "MountainCar, tile coding",
             {"problem": "MountainCar-v0", "steps": 100_000},
             [{"depth": 1}, {"depth": 4}, {"depth": 8, "beam": 2}, {"depth": 32, "beam": 2}],
-            _LINEAR_RATES,
+            [0.03, 0.1, 0.3, 0.6, 1.0],
         )
     ],
     "double": [
-        Comparison(title, problem | _DECAYING, _ESTIMATORS, [0.03, 0.1, 0.3, 1.0], "q_bias")
-        for title, problem in {
-            "bias: the actions tie": {"problem": "bias"},
-            "A random MDP: they do not": {"problem": "random", "env_params": "states=5, actions=2"},
-        }.items()
+        # Smaller steps than these stop short of the limit, which would hide its bias.
+        Comparison(title, _DECAYING | {"problem": problem}, _ESTIMATORS, [0.1, 0.3, 1.0], "q_bias")
+        for title, problem in [("Actions that tie", "bias"), ("A close call", "close-call")]
     ],
     "learned": [
         Comparison("Baird's star", {"problem": "star"}, _MODELS, _LINEAR_RATES, "q_error"),
@@ -56,13 +54,12 @@ STUDIES: dict[str, list[Comparison]] = {
         Comparison("Acrobot", _DQN | {"problem": "acrobot"}, _DEPTHS, [1e-4, 3e-4, 1e-3, 3e-3]),
     ],
     "width": [
-        Comparison(
-            title, {"problem": "cartpole", "width": width, "norm": norm}, _DEPTHS, _LINEAR_RATES
-        )
-        for title, width, norm in [
-            ("Width 0.5", 0.5, "euclidean"),
-            ("Width 0.35", 0.35, "euclidean"),
-            ("Width 0.35, summing to 1", 0.35, "sum"),
+        Comparison(title, {"problem": "cartpole", "width": 0.35, "norm": norm}, _DEPTHS, rates)
+        for title, norm, rates in [
+            ("Narrow Gaussians, at the paper's step size", "euclidean", [0.03]),
+            ("The same, scaled to sum to 1", "sum", [0.03]),
+            ("Narrow Gaussians, with tuned step sizes", "euclidean", _LINEAR_RATES),
+            ("The same, scaled to sum to 1", "sum", _LINEAR_RATES),
         ]
     ],
 }

@@ -1,46 +1,76 @@
 """The examples in the docs and the files in scripts/ keep working."""
 
+import json
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+from oracles import REFERENCE
 
 import mqjax as mq
+from mqjax import papers, studies
+from mqjax.cli import main
 from mqjax.cli.arguments import parser
 from mqjax.settings import NAMES
+from mqjax.sweeps import grid
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+def blocks(page):
+    return re.findall(r"```(python|toml|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 def name(path):
     return path.name
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def run_command(arguments, monkeypatch):
+    """Sweeps are cut to one short run of each variant. The others here have tests of their own."""
+    options = parser().parse_args(arguments)
+    if options.command == "reproduce":
+        assert set(options.names) <= {*papers.SWEEPS, *studies.STUDIES}
+    elif "--slurm" not in arguments:
+        with monkeypatch.context() as patch:
+            product, short = grid._product, {"steps": 500, "seeds": 2}
+            patch.setattr(grid, "_product", lambda values: [next(product(values)) | short])
+            assert main(arguments) == 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """In order. A block whose first line is a comment with a file's name is that file."""
     monkeypatch.chdir(tmp_path)
-    Path("example.py").write_text("\n".join(blocks(page, "python")), "utf-8")
-    assert "mq" in runpy.run_path("example.py")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    Path("scripts").symlink_to(ROOT / "scripts")
+    Path("my_problem.json").write_text(json.dumps(REFERENCE["problems"]["bias"]))
+    names = {}
+    for language, code in blocks(page):
+        if file := re.match(r"# (\w+\.(py|toml))\n", code):
+            Path(file[1]).write_text(code, "utf-8")
+        elif language == "python":
+            exec(code, names)
+        else:
+            assert language == "sh", "a TOML example needs a name, so that a command can run it"
+            for line in re.findall("^mqjax (.*)", code.replace("\\\n", ""), re.MULTILINE):
+                run_command(shlex.split(line, comments=True), monkeypatch)
+    plt.close("all")
 
 
-def test_commands_in_the_docs_parse():
-    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in re.findall("^mqjax .*", text, re.M)
-    ]
-    assert {parser().parse_args(command).command for command in commands} >= {
-        "sweep",
-        "report",
-        "bench",
-    }
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                spelt = (re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings)
+                assert anchor in spelt, (page, file, anchor)
 
 
 def test_every_setting_is_documented():

@@ -10,6 +10,7 @@ from oracles import bellman, random_mdp
 import mqjax as mq
 from mqjax.draws import Stream
 from mqjax.sources import Logged
+from mqjax.training.runner import Training
 
 KEY = jax.random.key(0)
 
@@ -111,9 +112,9 @@ def test_a_policy_learned_from_gymnasiums_logs_alone_plays_well_there(tmp_path):
     env, rng, rows = gymnasium.make("CartPole-v1"), np.random.default_rng(0), []
     observation = env.reset(seed=0)[0]
     for action in rng.integers(2, size=20_000):
-        after, reward, terminated, truncated, _ = env.step(action)
-        rows.append((observation, action, reward, after, terminated))
-        observation = env.reset()[0] if terminated or truncated else after
+        after, reward, terminated, _, _ = env.step(action)
+        after = env.reset()[0] if terminated else after  # as vector environments log it
+        rows.append((observation, action, reward, observation := after, terminated))
     keys = "observations", "actions", "rewards", "next_observations", "terminals"
     np.savez(tmp_path / "logs.npz", **dict(zip(keys, zip(*rows, strict=True), strict=True)))
     settings = {"problem": tmp_path / "logs.npz", "features": "gaussian", "bins": 2, "depth": 4}
@@ -124,14 +125,20 @@ def test_a_policy_learned_from_gymnasiums_logs_alone_plays_well_there(tmp_path):
     assert mq.evaluate(KEY, mq.envs.make("CartPole-v1"), run.q).mean() > 150  # random play gets 22
 
 
-@pytest.mark.parametrize("problem", ["star", "cartpole"])
-def test_rows_of_metrics_do_not_alter_a_model(problem):
-    settings = {
-        "problem": problem,
-        "model": "learned",
-        "depth": 2,
-        "steps": 200,
-        "source": "replay",
-    }
-    runs = (mq.train(KEY, mq.experiment(settings | {"log_points": rows})) for rows in (1, 200))
-    np.testing.assert_allclose(*(run.q.weights for run in runs), atol=1e-5)
+@pytest.mark.parametrize(
+    "settings",
+    [{"problem": "star"}, {"problem": "cartpole", "features": "network", "hidden_layers": 0}],
+    ids=lambda settings: settings["problem"],
+)
+def test_stopping_and_resuming_anywhere_alters_no_model(settings):
+    settings = settings | {"model": "learned", "model_units": 4, "depth": 2, "batch_size": 2}
+    (task,) = mq.plan(settings | {"steps": 200, "log_points": 7, "seeds": 1}).tasks
+    ends = []
+    for stops in [200], [5, 32, 33, 127, 200]:
+        saved = None
+        for stop in stops:
+            training = Training(task.group, task.chunk, saved)
+            training._advance(stop)
+            saved = training.snapshot()
+        ends.append(training.results())
+    np.testing.assert_equal(*ends)

@@ -46,8 +46,8 @@ def constant(observation):
     return jnp.ones(1)
 
 
-def one_hot(observation, action):
-    return jnp.eye(2)[action]
+def one_hot(seen, choice):
+    return jnp.eye(2)[choice]
 
 
 class Repeated(mq.features.Dense):
@@ -82,10 +82,9 @@ def only_weights(out):
     return weights
 
 
-@pytest.mark.parametrize("depth", [1, 2, 4])
-def test_an_environment_from_the_command_line_learns_through_its_time_limit(depth):
-    assert main(["sweep", "--problem=mine:make", f"--depth={depth}", "--seeds=1", "--out=o"]) == 0
-    np.testing.assert_allclose(only_weights("o"), [[9], [10]], atol=0.02)
+def test_an_environment_from_the_command_line_learns_through_its_time_limit():
+    assert main(["sweep", "--problem=mine:make", "--depth=1,2,4", "--seeds=1", "--out=o"]) == 0
+    np.testing.assert_allclose(list(mq.load_weights("o").values()), [[[9], [10]]] * 3, atol=0.02)
 
 
 def test_features_of_the_action_and_a_rule():
@@ -115,6 +114,13 @@ def test_an_edit_gets_new_results_even_in_one_process(file):
     assert mq.plan({"problem": "mine:make", "seeds": 1}, "o").new_runs == 0
     Path(file).write_text(Path(file).read_text().replace("1.0", "3.0").replace("d * a", "d*3*a"))
     assert learned() == pytest.approx(3 * before, rel=1e-3)
+
+
+@pytest.mark.parametrize("part", [{"features": "mine:one_hot"}, {"rule": "mine:Halved"}], ids=str)
+def test_edited_features_and_rules_get_new_ids(part):
+    before = mq.plan({"problem": "bias"} | part).grid.configs.keys()
+    Path("mine.py").write_text(MODULE.replace("eye(2)", "tri(2)").replace(" / 2", " / 3"))
+    assert mq.plan({"problem": "bias"} | part).grid.configs.keys() != before
 
 
 def test_a_toml_file_finds_its_module_from_another_folder(tmp_path, monkeypatch):
@@ -157,6 +163,7 @@ def test_cluster_tasks_find_the_module(monkeypatch):
         ({"problem": "star", "eval_episodes": 1}, "Set time_limit"),
         ({"problem": "acrobot", "features": "tile", "bins": 20}, "686,128,968 features"),
         ({"problem": "acrobot", "features": "fourier", "order": 20}, "85,766,121 features"),
+        ({"problem": mq.envs.CartPole()}, "a setting is a name"),
         ({"problem": "Pendulum-v1"}, "continuous"),
     ],
 )

@@ -162,3 +162,10 @@ def test_options_that_change_nothing_collapse():
     }
     plan = mq.plan(settings | {"seeds": 1})
     assert plan.runs == 1 and "beam has no effect" in repr(plan)
+
+
+def test_the_double_estimator_underestimates_a_close_call():
+    """At depth 2 and breadth 1, action 1 wins its draw unless only action 0 reaches state 1."""
+    settings = {"problem": "close-call", "depth": 2, "estimator": "double", "schedule": "decaying"}
+    results = mq.sweep(settings | {"learning_rate": 0.3, "steps": 200_000, "log_points": 1})
+    assert results["q_bias"].mean() == pytest.approx(-0.9 * 0.3 / 4 / (1 - 0.9**2), abs=0.02)

@@ -63,6 +63,14 @@ def test_a_stop_between_checkpoints_writes_one_that_a_larger_sweep_can_use(tmp_p
     assert larger.simulator_calls == 80 * 30_000_000 - checkpoint.about["step"] < 80 * 30_000_000
 
 
+def test_a_checkpoint_of_other_library_versions_is_not_taken_up(tmp_path, monkeypatch):
+    (task,) = mq.plan(settings := SHORT | {"seeds": 1}).tasks
+    Store(tmp_path).checkpoints.write(task.ids, {}, step=100, lanes=1, seconds=0)
+    assert mq.plan(settings, tmp_path).simulator_calls == 400
+    monkeypatch.setattr("mqjax.sweeps.planning.versions", lambda: {"jax": "9.9"})
+    assert mq.plan(settings, tmp_path).simulator_calls == 500
+
+
 def test_a_full_disk_loses_nothing(unbroken, tmp_path):
     # No file may pass 50 kB, which is less than a checkpoint.
     full = f"{OFTEN}; import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"

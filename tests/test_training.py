@@ -116,10 +116,11 @@ def test_tabular_learning_reaches_optimal_q(states, source):
     assert run.metrics["q_bias"][-1] == pytest.approx(gaps.mean(), abs=1e-5)
 
 
-@pytest.mark.parametrize("depth", [1, 3])
-def test_a_time_limit_ends_episodes_but_not_values(depth):
+@pytest.mark.parametrize(("depth", "learned"), [(1, False), (3, False), (3, True)])
+def test_a_time_limit_ends_episodes_but_not_values(depth, learned):
     experiment = mq.Experiment(
-        env=mq.envs.FiniteMDP([[[1]]], [[1]], time_limit=5),
+        env=(env := mq.envs.FiniteMDP([[[1]]], [[1]], time_limit=5)),
+        model=mq.models.Counts(env) if learned else None,
         q=mq.LinearQ.zeros(mq.features.Tabular(1), 1),
         source=Replay(3, epsilon=0.1),
         rule=mq.QLearning(0.5),
@@ -298,3 +299,18 @@ def test_random_play_fills_a_buffer_with_consecutive_states():
             abs(following).max() <= 0.05 if terminated else np.allclose(following, after, atol=1e-5)
         )
     assert 0.35 < buffer.actions.mean() < 0.65
+
+
+def test_the_pairs_of_a_batch_draw_independently():
+    """One step of size 1 leaves the mean of 16 rewards, each 0 or 1 at even odds."""
+    experiment = mq.Experiment(
+        env=mq.envs.FiniteMDP(np.full((2, 1, 2), 0.5), np.tile([0, 1], (2, 1, 1))),
+        q=mq.LinearQ.zeros(mq.features.Tabular(2), 1),
+        source=Buffer([0], [0]),
+        rule=mq.QLearning(1.0),
+        discount=0,
+        steps=1,
+        batch_size=16,
+    )
+    means = mq.train(seeds(1024), experiment).q.weights[:, 0, 0]
+    assert np.var(means) == pytest.approx(0.25 / 16, rel=0.15)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mqjax import checks
-from mqjax.backend import separately
-from mqjax.closures import Held
+from mqjax.backend import Packed, separately
 from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features.base import Amounts, Features, Weights, spread
 
@@ -62,13 +61,13 @@ class Dense(Features):
 class Function(Dense):
     """Any function from one observation to a vector; with `of_action`, from it and an action."""
 
-    function: Held
+    function: Packed
     shape: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(
         self, function: Callable[..., Any], env: Environment, *, of_action: bool = False
     ) -> None:
-        self.function = Held("features", function)
+        self.function = Packed.of(checks.function("features", function))
         arguments = (first_state(env)[1], jnp.int32(0))[: 1 + of_action]
         phi = jax.eval_shape(lambda *given: jnp.asarray(function(*given)), *arguments)
         if len(phi.shape) != 1 or not phi.size:
@@ -86,7 +85,8 @@ class Function(Dense):
         return self.shape[0] if len(self.shape) == 2 else None
 
     def __call__(self, observation: Observation) -> Float[Array, "*A K"]:
+        function = self.function.unpacked()
         if self.num_actions is None:
-            return jnp.asarray(self.function(observation))
-        of_action = jax.vmap(lambda action: jnp.asarray(self.function(observation, action)))
+            return jnp.asarray(function(observation))
+        of_action = jax.vmap(lambda action: jnp.asarray(function(observation, action)))
         return of_action(jnp.arange(self.num_actions))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from mqjax import checks
 from mqjax.arrays import FEW_ROWS, add_columns, columns, pick, total
 from mqjax.features.base import Amounts, Features, Weights, spread
+from mqjax.features.box import MAX_FEATURES
 
 States = Int[Array, "*batch"]
 
@@ -20,7 +21,9 @@ class Tabular(Features):
     num_states: int = eqx.field(static=True)
 
     def __init__(self, num_states: int) -> None:
-        self.num_states = checks.count("num_states", num_states, "Pass env.num_states.")
+        self.num_states = checks.count(
+            "num_states", num_states, "Pass env.num_states.", most=MAX_FEATURES
+        )
 
     @property
     def size(self) -> int:

@@ -17,9 +17,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mqjax import checks
 from mqjax.arrays import pick
-from mqjax.backend import separately
-from mqjax.closures import Held
+from mqjax.backend import Packed, separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Observation
 from mqjax.features.base import Actions, Adder, Amounts, Features, PerPair, Weights, per_action
@@ -36,12 +36,12 @@ class Inputs(eqx.Module):
 class Network(Features):
     """A callable pytree, less its floating-point arrays. `make` draws those anew for each run."""
 
-    skeleton: Held
+    skeleton: Packed
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     make: Callable[[PRNGKeyArray], PyTree] | None = eqx.field(static=True)
 
     def __init__(self, network: PyTree, make: Callable[[Array], PyTree] | None = None) -> None:
-        held = Held("network", network)
+        held = Packed.of(checks.function("network", network))
         self.shapes = tuple(x.shape for x in held.arrays if eqx.is_inexact_array(x))
         self.skeleton, self.make = eqx.filter(held, eqx.is_inexact_array, inverse=True), make
         if not self.size:
@@ -122,10 +122,9 @@ class Network(Features):
         return [weights[..., start:end] for start, end in pairwise(ends)]
 
     def _assembled(self, parts: list[Array]) -> PyTree:
-        trained = (part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True))
-        return self.skeleton.rebuilt(
-            [next(trained) if x is None else x for x in self.skeleton.arrays]
-        )
+        trained = map(lambda x, shape: x.reshape(x.shape[:-1] + shape), parts, self.shapes)
+        arrays = [next(trained) if x is None else x for x in self.skeleton.arrays]
+        return Packed(arrays, self.skeleton.rest).unpacked()
 
 
 def weights_of(network: PyTree) -> Float[Array, " K"]:

@@ -126,7 +126,13 @@ class Network(Model):
         misses = abs(after - real.after).reshape(*actions.shape, -1) / jnp.where(
             usual > 0, usual, 1
         )
-        return jnp.stack([misses.mean(-1), abs(reward - real.reward), abs(ends - real.terminated)])
+        return jnp.stack(
+            [
+                jnp.where(real.terminated, 0, misses.mean(-1)),
+                abs(reward - real.reward),
+                abs(ends - real.terminated),
+            ]
+        )
 
     def numbers(self, env: Environment) -> tuple[int, int]:
         weights = sum(inputs * outputs for inputs, outputs in pairwise(self._sizes))
@@ -163,14 +169,16 @@ class Network(Model):
         outputs = self._outputs(network, fit, real.observation, actions)
         misses = outputs[:, :-1] - _standard(_columns(real)[:, own], fit, own)
         surprise = jax.nn.softplus(jnp.where(real.terminated, -1, 1) * outputs[:, -1])
-        return jnp.mean(jnp.square(misses).sum(1) + surprise)
+        changes = jnp.where(real.terminated, 0, jnp.square(misses[:, :-1]).sum(1))
+        return jnp.mean(changes + jnp.square(misses[:, -1]) + surprise)
 
 
 def _columns(real: Experience) -> Float[Array, "*batch columns"]:
     """The observation, its change, and the reward."""
     flat = partial(jnp.reshape, shape=(*real.reward.shape, -1))
     before, after = (flat(x).astype(real.reward.dtype) for x in (real.observation, real.after))
-    return jnp.concatenate([before, after - before, flat(real.reward)], -1)
+    change = jnp.where(flat(real.terminated), 0, after - before)  # past an end, anything goes
+    return jnp.concatenate([before, change, flat(real.reward)], -1)
 
 
 def _standard(values: Array, fit: Fit, columns: slice) -> Array:

@@ -1,13 +1,13 @@
 """From the setting `problem` to an environment with its defaults."""
 
 import dataclasses
-import inspect
 from typing import Any
 
 import equinox as eqx
 import jax
 
 from mqjax import envs, plugins
+from mqjax.backend import is_key
 from mqjax.envs.base import check_interface
 from mqjax.problems import builtin, files
 from mqjax.problems.base import Problem, digest
@@ -36,14 +36,7 @@ def find(name: str, env_params: str | None = None) -> tuple[str, Problem]:
 
 def _users(code: plugins.Plugin, parameters: dict[str, Any]) -> Problem:
     """From a function or class that makes an environment, gymnax's pair, or a `Problem`."""
-    try:
-        inspect.signature(code.target).bind(**parameters)
-    except TypeError as error:
-        raise ValueError(
-            f"problem={code.name!r} cannot be called with env_params={parameters} ({error}). "
-            f"Its parameters are: {', '.join(code.parameters) or 'none'}."
-        ) from None
-    made = code.target(**parameters)
+    made = code.call_with(parameters)
     problem = made if isinstance(made, Problem) else Problem(made)
     env = problem.env
     if type(env) is tuple or hasattr(env, "step_env"):
@@ -52,7 +45,7 @@ def _users(code: plugins.Plugin, parameters: dict[str, Any]) -> Problem:
     given = parse(Settings, by_name(problem.defaults) | {"problem": code.name})
     # The function may have read a file, so what it made counts as well as its source.
     leaves = jax.tree.leaves(env) + list(getattr(env, "__dict__", {}).values())
-    numbers = [leaf for leaf in leaves if eqx.is_array_like(leaf)]
+    numbers = [leaf for leaf in leaves if eqx.is_array_like(leaf) and not is_key(leaf)]
     identity = digest(code.fingerprint + repr(parameters), numbers)
     defaults = given.model_dump(exclude_unset=True)
     return dataclasses.replace(problem, env=env, defaults=defaults, identity=identity, code=code)

@@ -69,6 +69,11 @@ def bias() -> Problem:
     )
 
 
+def close_call() -> Problem:
+    """As `bias`, but action 1 pays a little more, which a choice among noisy draws often misses."""
+    return Problem(FiniteMDP(bias().env.transitions, [[0, 0.3], [1, 1.3]]), bias().defaults)
+
+
 def no_solution() -> Problem:
     """One state, on which Q-learning has no fixed point at all."""
     return Problem(
@@ -91,5 +96,5 @@ def three_cycle() -> Problem:
 
 BY_NAME: dict[str, Callable[[], Problem]] = {
     make.__name__.replace("_", "-"): cache(make)
-    for make in (two_state, star, bias, no_solution, three_cycle)
+    for make in (two_state, star, bias, close_call, no_solution, three_cycle)
 }

@@ -34,11 +34,11 @@ class Logged(Source):
 
         before = checks.finite_array("observations", observations)
         checks.shape("observations", before, ND=rows + before.shape[1:])
-        after = np.array(next_observations)
+        after = checks.numbers_in("next_observations", next_observations)
         checks.shape("next_observations", after, ND=before.shape)
         ended = terminals > 0
-        if after.dtype.kind == "f":  # what follows the end of an episode is never read
-            after[ended] = np.where(np.isfinite(after[ended]), after[ended], before[ended])
+        # What follows an end is never read. Loggers put NaN there, or the next episode's start.
+        after = np.where(np.expand_dims(ended, tuple(range(1, after.ndim))), before, after)
         after = checks.finite_array("next_observations", after)
         if before.ndim == 1 and np.asarray(observations).dtype.kind in "iu":
             before = checks.whole_numbers("observations", before)
@@ -47,8 +47,8 @@ class Logged(Source):
 
     def environment(self) -> Unsimulated:
         """What the logs show of their environment, for an experiment that has no other."""
-        before, _, after, ended = self.experience
-        seen, actions = np.concatenate([before, after[~ended]]), int(self.actions.max()) + 1
+        before, _, after, _ = self.experience
+        seen, actions = np.concatenate([before, after]), int(self.actions.max()) + 1
         if seen.dtype.kind == "i":
             return Unsimulated(seen[0], actions, int(seen.max()) + 1, None, None)
         if seen.ndim != 2:
@@ -58,13 +58,13 @@ class Logged(Source):
         return Unsimulated(seen[0], actions, None, tuple(low.tolist()), tuple(high.tolist()))
 
     def check_fits(self, env: Environment) -> None:
-        before, _, after, ended = self.experience
+        before, _, after, _ = self.experience
         checks.indices("actions", self.actions, env.num_actions)
         shape = getattr(first_state(env)[1], "shape", ())
         checks.shape("observations", before, ND=self.actions.shape + shape)
         if (count := count_observations(env)) is not None:
             checks.indices("observations", before, count)
-            checks.indices("next_observations", after * ~ended, count)
+            checks.indices("next_observations", after, count)
 
     def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
         return self.rows(below(bits, len(self.actions)))
