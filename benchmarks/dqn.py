@@ -32,6 +32,7 @@ def calls(python, seeds, steps):
         assert json.loads(peer.stdout.readline())["ready"]
         _check_one_update(ask)
         settings = {"problem": "cartpole", "features": "network", "steps": steps, "log_points": 20}
+        settings |= {"learning_rate": 1e-3, "target_period": 250, "epsilon_fraction": 0.5}
         experiment, keys = mq.experiment(settings), jax.random.split(jax.random.key(0), seeds)
         yield {"rejax": lambda: ask("run"), "mqjax": lambda: mq.train(keys, experiment).q.weights}
 

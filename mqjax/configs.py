@@ -20,15 +20,15 @@ from mqjax.training.experiment import BLOCK, check_discount, check_steps
 _GENERAL = {"discount": 0.99, "learning_rate": 0.1, "steps": 100_000}
 _BY_FEATURES: dict[str, dict[str, Any]] = {
     "gaussian": {"learning_rate": 0.03},
-    "tile": {"learning_rate": 0.1},
-    "fourier": {"learning_rate": 0.1},
-    "polynomial": {"learning_rate": 0.1},
+    **{name: {"learning_rate": 0.1} for name in ("tile", "fourier", "polynomial")},
     "network": {
         "rule": "target-network",
-        "target_period": 250,
+        "target_period": 100,
         "optimizer": "adam",
-        "learning_rate": 0.001,
+        "learning_rate": 0.0002,
         "batch_size": 64,
+        "epsilon_fraction": 0.2,
+        "steps": 50_000,
     },
 }
 _MOST_TILED = 4  # dimensions, beyond which the default is a network

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mqjax import checks
 from mqjax.arrays import over
-from mqjax.backend import is_tracing, separately
+from mqjax.backend import Packed, is_tracing, separately
 from mqjax.envs.base import Environment, Observation, State, first_state
 from mqjax.features import Features
 from mqjax.features.box import MAX_FEATURES, checked_box
@@ -36,7 +36,7 @@ class TrainableQ(eqx.Module):
         return self.weights.shape[: -len(self.features.weight_shape(0))]
 
     def __call__(self, observation: Observation) -> Float[Array, "*runs A"]:
-        return _action_values(self, checks.as_arrays(observation))
+        return _action_values(Packed.of(self), checks.as_arrays(observation))
 
     def batched(self, unpacked: PyTree) -> Float[Array, "A *batch"]:
         """The action values of many unpacked observations, with the actions first."""
@@ -59,7 +59,9 @@ class TrainableQ(eqx.Module):
             )
         observation = first_state(env)[1]
         self.features.check_fits(observation, count_observations(env))
-        if (given := jax.eval_shape(self, observation).shape) != (env.num_actions,):
+        if (given := jax.eval_shape(lambda seen: self(seen), observation).shape) != (
+            env.num_actions,
+        ):
             raise ValueError(
                 f"q has {' × '.join(map(str, given)) or 'no'} actions, but the environment has "
                 f"{env.num_actions}. Give the weights, the features or the network one row or "
@@ -184,12 +186,11 @@ def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
 
 
 @jax.jit
-def _action_values(q: TrainableQ, observation: Observation) -> Array:
-    if q.runs:
-        return jax.vmap(_action_values, (0, None))(q, observation)
+def _action_values(packed: Packed, observation: Observation) -> Array:
+    if (q := packed.unpacked()).runs:
+        return jax.vmap(_action_values, (0, None))(packed, observation)
     if isinstance(q, NetworkQ):  # as it is, so that its own derivatives hold
         return jnp.asarray(q.network(observation))
     q.features.check_fits(observation, None)
-    return q.batched(jax.vmap(q.features.unpack)(jax.tree.map(lambda x: x[None], observation)))[
-        ..., 0
-    ]
+    batch_of_one = jax.tree.map(lambda x: x[None], observation)
+    return q.batched(jax.vmap(q.features.unpack)(batch_of_one))[..., 0]

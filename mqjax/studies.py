@@ -29,7 +29,7 @@ _ESTIMATORS: list[dict[str, Any]] = [
 ]
 _DECAYING = {"breadth": 2, "schedule": "decaying", "steps": 200_000}
 _LINEAR_RATES = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]
-_DQN = {"features": "network", "steps": 30_000}
+_STAR = {"problem": "star", "steps": 50_000}
 
 STUDIES: dict[str, list[Comparison]] = {
     "beam": [
@@ -46,12 +46,15 @@ STUDIES: dict[str, list[Comparison]] = {
         for title, problem in [("Actions that tie", "bias"), ("A close call", "close-call")]
     ],
     "learned": [
-        Comparison("Baird's star", {"problem": "star"}, _MODELS, _LINEAR_RATES, "q_error"),
+        Comparison("Baird's star", _STAR, _MODELS, _LINEAR_RATES, "q_error"),
         Comparison("CartPole", {"problem": "cartpole"}, _MODELS, _LINEAR_RATES),
     ],
     "dqn": [
-        Comparison("CartPole", _DQN | {"problem": "cartpole"}, _DEPTHS, [1e-4, 3e-4, 1e-3, 3e-3]),
-        Comparison("Acrobot", _DQN | {"problem": "acrobot"}, _DEPTHS, [1e-4, 3e-4, 1e-3, 3e-3]),
+        Comparison(title, {"problem": title, "features": "network", "steps": steps}, _DEPTHS, rates)
+        for title, steps, rates in [
+            ("CartPole", 50_000, [5e-5, 1e-4, 2e-4, 5e-4, 1e-3]),
+            ("Acrobot", 30_000, [3e-4, 1e-3, 3e-3, 1e-2]),
+        ]
     ],
     "width": [
         Comparison(title, {"problem": "cartpole", "width": 0.35, "norm": norm}, _DEPTHS, rates)

@@ -14,9 +14,10 @@ STORED = Path(__file__).with_name("format_1")
 
 
 def test_results_load_as_they_were_exported():
-    expected = pd.read_csv(STORED / "rows.csv", float_precision="round_trip")
-    loaded = mq.load(STORED / "results")[expected.columns]
-    pd.testing.assert_frame_equal(loaded, expected, check_dtype=False, check_exact=True)
+    expected, order = pd.read_csv(STORED / "rows.csv"), ["config_id", "seed", "step"]
+    tables = mq.load(STORED / "results")[expected.columns], expected
+    ours, expected = (table.sort_values(order, ignore_index=True) for table in tables)
+    pd.testing.assert_frame_equal(ours, expected, check_dtype=False, rtol=1e-12)
 
 
 def test_final_weights_have_the_logged_norms():

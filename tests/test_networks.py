@@ -7,6 +7,7 @@ import pytest
 from oracles import Gymnasium
 
 import mqjax as mq
+from mqjax import reports
 
 KEY = jax.random.key(0)
 ENV = mq.envs.make("CartPole-v1")
@@ -71,14 +72,9 @@ def test_each_seed_draws_its_own_network_and_a_trained_q_keeps_its_weights():
     np.testing.assert_array_equal(again.q.weights, np.tile(second.weights, (3, 1)))
 
 
-def test_the_defaults_are_dqn_and_it_learns_cartpole():
-    settings = {"problem": "cartpole", "features": "network", "steps": 30_000}
-    results = mq.sweep(settings | {"seeds": 3, "log_points": 10, "eval_episodes": 4})
+def test_the_defaults_are_dqn_and_most_seeds_end_above_450_on_cartpole():
+    results = mq.sweep({"problem": "cartpole", "features": "network", "seeds": 10})
     first = results.iloc[0]
-    assert (first["rule"], first["optimizer"], first["batch_size"]) == (
-        "target-network",
-        "adam",
-        64,
-    )
+    assert first[["rule", "optimizer", "batch_size"]].tolist() == ["target-network", "adam", 64]
     assert "clip" not in results
-    assert results.groupby("seed")["eval_return"].max().median() >= 450
+    assert (reports.per_seed(results, "episode_return")["final"] >= 450).sum() > 5

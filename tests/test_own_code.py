@@ -51,7 +51,7 @@ def one_hot(seen, choice):
 
 
 class Repeated(mq.features.Dense):
-    size: int = eqx.field(static=True, default=1)
+    size: int
 
     def __init__(self, bins=2):
         self.size = bins

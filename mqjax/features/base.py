@@ -6,7 +6,7 @@ the run to which an element belongs. Weights end in a lane axis too, of size 1 i
 
 import abc
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -30,10 +30,13 @@ Adder = Callable[[Weights, PerPair], Weights]
 class Features(eqx.Module):
     """A map φ of the observation, with weights [A, K], or of observation and action, with [K]."""
 
-    @property
-    @abc.abstractmethod
-    def size(self) -> int:
-        """K, the length of φ."""
+    if TYPE_CHECKING:
+
+        @property
+        def size(self) -> int: ...
+
+    else:
+        size: eqx.AbstractVar[int]  # K, the length of φ: a field, an attribute or a property
 
     @property
     def num_actions(self) -> int | None:

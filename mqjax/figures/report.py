@@ -34,9 +34,8 @@ def _of_one_problem(
 
     ranked, varied = configs.sort_values("rank"), reports.varied_settings(configs)
     figure, best = _figure(13), rows(ranked.head(_LEGIBLE))
-    for ax, x in zip(
-        figure.subplots(1, 3, sharey=True), ("step", "simulator_calls", "seconds"), strict=True
-    ):
+    axes = [x for x in ("step", "simulator_calls", "seconds") if best[x].any()]
+    for ax, x in zip(figure.subplots(1, len(axes), sharey=True), axes, strict=True):
         plots.learning_curves(best, metric, ax, x=x).label_outer()
     yield "curves", _with_one_legend(figure), _remark(len(configs), "settings")
 

@@ -8,7 +8,7 @@ from mqjax.studies import Comparison
 
 
 def draw(comparisons: list[Comparison], results: list[pd.DataFrame]) -> Figure:
-    figure = Figure((10.5, 3.1 * len(comparisons)), layout="constrained")
+    figure = Figure((12, 2.9 * len(comparisons)), layout="constrained")
     rows = figure.subplots(len(comparisons), 2, sharey="row", squeeze=False)
     for comparison, runs, (left, right) in zip(comparisons, results, rows, strict=True):
         named_by = [*comparison.varied, "learning_rate"]

@@ -90,10 +90,10 @@ def learning_curves(
     _scale_y(ax, metric)
     ax.set(xlabel=LABELS.get(x, x), ylabel=LABELS[metric])
     lengths = results.groupby("config_id")[x].max()
-    if lengths.max() > 30 * lengths.min():
+    if lengths.max() > 30 * lengths.min() > 0:
         ax.set_xscale("log")
     else:
-        ax.set_xlim(0, lengths.max())
+        ax.set_xlim(0, lengths.max() or 1)  # logs take no simulator calls
         ax.locator_params("x", nbins=5)
         if lengths.max() >= 1000:
             ax.xaxis.set_major_formatter(EngFormatter(sep=""))
