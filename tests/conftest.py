@@ -1,8 +1,33 @@
+import gc
+import os
+
 import jax
 import matplotlib
 import pytest
 
 matplotlib.use("agg")
+gc.set_threshold(20_000)  # tracing makes objects by the million, and frees few
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    """Workers and their child processes compile each program once between them."""
+    folder = tmp_path_factory.getbasetemp()
+    cache = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "compiled")
+    for name, value in {
+        "jax_compilation_cache_dir": cache,
+        "jax_persistent_cache_min_compile_time_secs": 0.3,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture
+def quick_compilation():
+    """For tests that compile much and compute little: LLVM's optimiser is left out."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import os
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 
+EVERYTHING = os.getenv("MQJAX_TEST_ALL") == "1"  # whether to run the slowest cases too
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
 

@@ -19,6 +19,8 @@ from mqjax.arrays import cast
 from mqjax.envs import Gymnax, make, random_mdp
 from mqjax.envs.trials import QUICKLY
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 pytestmark = pytest.mark.filterwarnings("error")
 
 KEY = jax.random.key(0)

@@ -11,6 +11,8 @@ import pytest
 
 from mqjax.envs import CartPole, check_env
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 class Corridor:
     """Walk right from 0 to 5."""

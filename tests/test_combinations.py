@@ -5,14 +5,16 @@ choices is trained; MQJAX_TEST_ALL=1 trains them all.
 """
 
 import itertools
-import os
 
 import jax
 import numpy as np
 import pytest
+from oracles import EVERYTHING
 
 import mqjax as mq
 from mqjax.catalog import RULES
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SOURCES = ["distribution", "buffer", "replay", "logged"]
 TREES = {
@@ -78,9 +80,7 @@ def test_each_is_assembled_or_refused(logs):
 RUNNABLE = [case for case in ALL if not reason(*case)]
 
 
-@pytest.mark.parametrize(
-    "case", RUNNABLE if os.getenv("MQJAX_TEST_ALL") else list(covering(RUNNABLE)), ids="-".join
-)
+@pytest.mark.parametrize("case", RUNNABLE if EVERYTHING else list(covering(RUNNABLE)), ids="-".join)
 def test_it_trains(logs, case):
     run = mq.train(jax.random.key(0), experiment(logs, *case))
     assert not run.metrics["diverged"].any() and run.metrics["weight_norm"][-1] > 0

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+from matplotlib.figure import Figure
 from oracles import REFERENCE
 
 import mqjax as mq
@@ -39,6 +40,7 @@ def run_command(arguments, monkeypatch):
         with monkeypatch.context() as patch:
             product, short = grid._product, {"steps": 500, "seeds": 2}
             patch.setattr(grid, "_product", lambda values: [next(product(values)) | short])
+            patch.setattr(Figure, "savefig", lambda figure, *_, **__: None)  # test_cli draws them
             assert main(arguments) == 0
 
 
@@ -84,7 +86,7 @@ def test_sweep_files_plan(file):
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/*.py")), ids=name)
-def test_scripts_draw_their_figure(script, tmp_path, monkeypatch):
+def test_scripts_draw_their_figure(script, tmp_path, monkeypatch, quick_compilation):
     sweep, small = mq.sweep, {"steps": 600, "seeds": 2, "depth": 1, "breadth": 1}
     monkeypatch.setattr(mq, "sweep", lambda settings, out: sweep(settings | small, out))
     monkeypatch.chdir(tmp_path)

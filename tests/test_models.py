@@ -64,6 +64,24 @@ def test_a_pair_never_seen_is_a_leaf(depth, beam):
     assert mq.train(KEY, experiment).q.weights[0, 0] == 1 + 0.5 * 7
 
 
+def test_a_networks_chance_of_ending_discounts_what_lies_beyond():
+    """One state and reward 1. Its logs end one step in four, but the root's step goes on."""
+    here, ones = np.zeros((2000, 1)), np.ones(2000)
+    logs = Logged(here, 0 * ones, ones, here, np.arange(2000) % 4 == 0)
+    experiment = mq.Experiment(
+        env=(env := logs.environment()),
+        q=mq.LinearQ(mq.features.Function(jnp.cos, env), [[10.0]]),
+        source=Logged(here[:1], [0], [1.0], here[:1], [False]),
+        model=mq.models.Network(env, 2, 0.03, 1000).with_logs(env, logs),
+        rule=mq.QLearning(1.0),
+        lookahead=mq.Lookahead(3),
+        discount=0.8,
+        steps=1,
+    )
+    expected = 1 + 0.8 * (1 + 0.6 * (1 + 0.6 * 10))
+    assert mq.train(KEY, experiment).q.weights[0, 0] == pytest.approx(expected, abs=0.2)
+
+
 def test_logs_alone_reach_the_optimum_of_their_empirical_problem(tmp_path):
     rng = np.random.default_rng(0)
     mdp = random_mdp(rng, 5, 2)
@@ -130,7 +148,7 @@ def test_a_policy_learned_from_gymnasiums_logs_alone_plays_well_there(tmp_path):
     [{"problem": "star"}, {"problem": "cartpole", "features": "network", "hidden_layers": 0}],
     ids=lambda settings: settings["problem"],
 )
-def test_stopping_and_resuming_anywhere_alters_no_model(settings):
+def test_stopping_and_resuming_anywhere_alters_no_model(settings, quick_compilation):
     settings = settings | {"model": "learned", "model_units": 4, "depth": 2, "batch_size": 2}
     (task,) = mq.plan(settings | {"steps": 200, "log_points": 7, "seeds": 1}).tasks
     ends = []

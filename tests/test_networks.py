@@ -18,7 +18,7 @@ def network(key):
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_updates_match_a_hand_written_dqn(depth):
+def test_updates_match_a_hand_written_dqn(depth, quick_compilation):
     root, source, online = np.array([0.3, -0.5, 0.1, 0.4]), Gymnasium("CartPole-v1"), network(KEY)
     experiment = mq.Experiment(
         env=ENV,
@@ -61,7 +61,7 @@ def test_runs_side_by_side_keep_their_networks_apart():
             np.testing.assert_allclose(ours, expected.T[0], atol=1e-4)
 
 
-def test_each_seed_draws_its_own_network_and_a_trained_q_keeps_its_weights():
+def test_each_seed_draws_its_own_network_and_a_trained_q_keeps_its_weights(quick_compilation):
     parts = {"env": ENV, "source": mq.sources.Replay(10, 1.0), "discount": 0.9, "steps": 1}
     parts |= {"rule": mq.QLearning(0.0), "block": 1}
     keys = jax.random.split(KEY, 3)

@@ -9,6 +9,8 @@ import pytest
 import mqjax as mq
 from mqjax.cli import main
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 MODULE = """
 import equinox as eqx
 import gymnax
@@ -116,10 +118,18 @@ def test_an_edit_gets_new_results_even_in_one_process(file):
     assert learned() == pytest.approx(3 * before, rel=1e-3)
 
 
-@pytest.mark.parametrize("part", [{"features": "mine:one_hot"}, {"rule": "mine:Halved"}], ids=str)
-def test_edited_features_and_rules_get_new_ids(part):
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"problem": "mine:Loop", "features": "tile", "ranges": "0:1"},
+        {"features": "mine:one_hot"},
+        {"rule": "mine:Halved"},
+    ],
+    ids=lambda part: next(iter(part)),
+)
+def test_each_edited_part_gets_new_ids(part):
     before = mq.plan({"problem": "bias"} | part).grid.configs.keys()
-    Path("mine.py").write_text(MODULE.replace("eye(2)", "tri(2)").replace(" / 2", " / 3"))
+    Path("mine.py").write_text(MODULE + "EDITED = True")
     assert mq.plan({"problem": "bias"} | part).grid.configs.keys() != before
 
 

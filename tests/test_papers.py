@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import REFERENCE
+from oracles import EVERYTHING, REFERENCE
 
 import mqjax as mq
 from mqjax import papers
@@ -31,9 +31,13 @@ def test_bias_settles_on_the_exact_table():
     np.testing.assert_allclose(
         list(papers.EXACT_BIAS.values()), np.transpose(exact["bias"]), atol=5e-4
     )
-    results = mq.sweep(papers.SWEEPS["bias"] | {"seeds": 4})
+    *constant, decaying = papers.SWEEPS["bias"]["variants"]
+    # Depth 4 at breadth 8 costs five times all the rest together.
+    parts = [decaying | {"depth": [1, 2, 3]}, decaying | {"breadth": [1, 2, 4]}]
+    variants = [*constant, *([decaying] if EVERYTHING else parts)]
+    results = mq.sweep({"problem": "bias", "variants": variants, "seeds": 4})
     summary = mq.summarize(results[results["schedule"] == "decaying"], "q_bias")
-    assert len(summary) == 13
+    assert len(summary) == 12 + EVERYTHING
     for row in summary.itertuples():
         expected = exact["bias"][row.depth - 1][exact["breadths"].index(row.breadth)]
         assert row.final == pytest.approx(expected, abs=0.03)
@@ -52,7 +56,9 @@ def test_regularized_q_learning_settles_on_the_solution_of_its_equation():
     np.testing.assert_allclose(mq.summarize(results)["final"], list(errors.values()), atol=0.03)
 
 
-@pytest.mark.parametrize(("name", "seeds", "floor"), [("cartpole", 32, 450), ("acrobot", 5, -110)])
+@pytest.mark.parametrize(
+    ("name", "seeds", "floor"), [("cartpole", 32, 450), ("acrobot", 5 if EVERYTHING else 2, -110)]
+)
 def test_control_is_solved_at_every_depth_and_sooner_when_deeper(name, seeds, floor):
     results = mq.sweep({"problem": name, "depth": [1, 2, 4], "seeds": seeds})
     summary = mq.summarize(results)
