@@ -86,7 +86,7 @@ CASES |= {
     "tile2": box_case(mq.features.Tile, tiles, 2, 8, 8),
     "tile3": box_case(mq.features.Tile, tiles, 3, 2, 5),
     "fourier16": box_case(mq.features.Fourier, cosines, 2, 3),
-    "fourier216": box_case(mq.features.Fourier, cosines, 3, 5),
+    "fourier625": box_case(mq.features.Fourier, cosines, 4, 4),
     "polynomial6": box_case(mq.features.Polynomial, monomials, 1, 5),
     "polynomial625": box_case(mq.features.Polynomial, monomials, 4, 4),
     "function5": function_case(5, False),

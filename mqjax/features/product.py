@@ -125,6 +125,8 @@ def outer(factors: list[Factor]) -> Float[Array, "..."]:
 def _groups(shape: tuple[int, ...]) -> list[slice]:
     """Runs of neighbouring factors that a wide map multiplies out in advance."""
     split = max(axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _VECTOR)
+    if shape[-1] >= _UNROLLED:  # long enough alone, and too long to merge by selects
+        split = len(shape) - 1
     starts = [0]
     for axis in range(1, split + 1):
         if axis == split or math.prod(shape[starts[-1] : axis + 1]) > _UNROLLED:
