@@ -62,6 +62,10 @@ class Repeated(mq.features.Dense):
         return jnp.ones(self.size)
 
 
+def scaled(env, discount):
+    return mq.features.Function(lambda observation: jnp.ones(1) * discount, env)
+
+
 class Halved(mq.rules.Rule):
     def propose(self, weights, second, batch, step):
         return mq.rules.Proposal(batch.target(weights) / 2 - batch.value(weights))
@@ -131,6 +135,11 @@ def test_each_edited_part_gets_new_ids(part):
     before = mq.plan({"problem": "bias"} | part).grid.configs.keys()
     Path("mine.py").write_text(MODULE + "EDITED = True")
     assert mq.plan({"problem": "bias"} | part).grid.configs.keys() != before
+
+
+def test_features_that_read_a_dial_are_made_for_each_of_its_values():
+    plan = mq.plan({"problem": "mine:Loop", "features": "mine:scaled", "discount": [0.5, 0.25]})
+    assert {task.group.experiment.q.features(0).item() for task in plan.tasks} == {0.5, 0.25}
 
 
 def test_a_toml_file_finds_its_module_from_another_folder(tmp_path, monkeypatch):

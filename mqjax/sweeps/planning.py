@@ -157,8 +157,9 @@ def by_structure(grid: Grid) -> list[list[str]]:
     """Config ids, in sets that differ only in their dials."""
     structures = defaultdict(list)
     for config_id, config in grid.configs.items():
+        traced = DIALS - config.features.parameters.keys()  # a group has one feature map
         # A dial that is switched off, such as `clip`, is part of the structure.
-        fixed = (value is None if name in DIALS else value for name, value in config.settings)
+        fixed = (value is None if name in traced else value for name, value in config.settings)
         structures[tuple(fixed)].append(config_id)
     return list(structures.values())
 
