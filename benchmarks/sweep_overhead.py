@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import mqjax as mq
-from mqjax import backend
+from mqjax import devices
 from mqjax.training import runner
 
 SETTINGS = {"problem": "star", "learning_rate": np.geomspace(1e-3, 0.1, 20), "seeds": 500}
@@ -45,7 +45,7 @@ def measure(steps):
         for stage in mq.sweep, mq.sweep, lambda _, out: mq.load(out):
             rows = len(stage(SETTINGS | {"steps": steps}, out))
             marks.append(time.perf_counter())
-    total, cores = marks[-1] - marks[0], len(backend.slots())
+    total, cores = marks[-1] - marks[0], len(devices.slots())
     busy = sum(end - start for start, end in spans) / cores
     print(
         f"{steps:,} steps, {rows:,} rows: finish, resume, load = {np.diff(marks).round(2)} s\n"

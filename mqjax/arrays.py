@@ -46,6 +46,8 @@ def sum_over_rows(array: Array) -> Array:
 def _over_rows(array: Array, initial: float, operation: Callable[..., Array]) -> Array:
     if len(array) == 1:
         return array[0]
+    if not on_cpu():  # where a window would be one thread's work
+        return lax.reduce(array, np.array(initial, array.dtype), operation, [0])
     window = (len(array),) + (1,) * (array.ndim - 1)
     return lax.reduce_window(
         array, np.array(initial, array.dtype), operation, window, window, "VALID"
@@ -99,9 +101,12 @@ def repeat(count: int, body: Callable[[Array, T], T], value: T) -> T:
     """`fori_loop` with an int32 counter in any mode, and no loop at all for one turn."""
     if count == 1:
         return body(jnp.int32(0), value)
-    return lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (jnp.int32(0), value), length=count)[
-        0
-    ][1]
+
+    def turn(carry: tuple[Array, T], _: None) -> tuple[tuple[Array, T], None]:
+        return (carry[0] + 1, body(*carry)), None
+
+    (_, value), _ = lax.scan(turn, (jnp.int32(0), value), length=count)
+    return value
 
 
 def best_rows(scores: Float[Array, "rows *batch"], count: int) -> Int[Array, "count *batch"]:
@@ -128,18 +133,30 @@ def over(batch: tuple[int, ...], function: Callable[..., Any], *arguments: PyTre
     )
 
 
-def take(tree: PyTree, index: Int[Array, ""], axis: int = 0) -> PyTree:
-    """One slice of every leaf, copied out: code that slices as it goes does not vectorise.
+class Slices(eqx.Module):
+    """A pytree laid out so that one slice at a time can be copied from every leaf.
 
-    The copy is of one long row, since LLVM unrolls short ones into scalar moves.
+    Code that slices as it goes does not vectorise. And each slice is one long row, since LLVM
+    unrolls short ones into scalar moves, and XLA copies whole arrays that have axes of size 1.
     """
-    one = partial(lax.dynamic_index_in_dim, index=index, axis=axis, allow_negative_indices=False)
-    rows = jax.tree.map(lambda x: x.reshape(*x.shape[: axis + 1], -1), tree)
-    return jax.tree.map(
-        lambda row, x: row.reshape(x.shape[:axis] + x.shape[axis + 1 :]),
-        separately(jax.tree.map, one, rows),
-        tree,
-    )
+
+    rows: PyTree
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+
+    def __init__(self, tree: PyTree, axis: int = 0) -> None:
+        self.rows = jax.tree.map(lambda x: x.reshape(*x.shape[: axis + 1], -1), tree)
+        self.shapes = tuple(x.shape[:axis] + x.shape[axis + 1 :] for x in jax.tree.leaves(tree))
+
+    def __getitem__(self, index: Int[Array, ""]) -> PyTree:
+        def one(x: Array) -> Array:
+            return lax.dynamic_index_in_dim(x, index, x.ndim - 2, allow_negative_indices=False)
+
+        rows, structure = jax.tree.flatten(separately(jax.tree.map, one, self.rows))
+        return jax.tree.unflatten(structure, map(jnp.reshape, rows, self.shapes))
+
+
+def take(tree: PyTree, index: Int[Array, ""]) -> PyTree:
+    return Slices(tree)[index]
 
 
 def where(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:

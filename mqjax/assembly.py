@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from mqjax import checks, models, rules
-from mqjax.configs import Config, Resolver
+from mqjax.configs import OF_MODELS, Config, Resolver
 from mqjax.envs import FiniteMDP
 from mqjax.features import Features, Function
 from mqjax.lookahead import Lookahead
-from mqjax.plugins import Plugin
 from mqjax.q_functions import LinearQ, TrainableQ, count_observations
 from mqjax.rules.base import checked_rate
 from mqjax.settings import Seeds, Settings, by_name, parse, read_ranges
@@ -136,9 +135,8 @@ def _fixed_key() -> jax.Array:
 def _model(config: Config) -> models.Model | None:
     if config.settings.model == "simulator":
         return None
-    env, logs = config.problem.env, config.data and config.data.logs
-    model = Plugin("model", models.suiting(env), "").call(env=env, **dict(config.settings))
-    return model.with_logs(env, logs) if logs else model
+    options = config.settings.model_dump(include=set(OF_MODELS), exclude_none=True)
+    return models.make(config.problem.env, config.data.logs if config.data else None, **options)
 
 
 def _rule(config: Config) -> rules.Rule:

@@ -1,20 +1,21 @@
-"""Everything that depends on the compiler or the hardware. None of it changes a result."""
+"""How to ask each backend's compiler for fast code. None of it changes a result."""
 
-import os
 from collections.abc import Callable, Hashable
 from functools import cache, partial
-from itertools import chain, cycle, islice
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-import psutil
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from mqjax import jaxprs
+
 T = TypeVar("T")
 
-_ARRAYS = jax.Array, np.ndarray, np.number, np.bool_
+_ARRAYS: Any = jax.Array, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -23,6 +24,14 @@ _CPU_OPTIONS = {
     # Our own threads fill the cores, and a single kernel cannot hand out work. And a sum that is
     # rewritten as a tree no longer vectorises.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
+}
+
+# A step is a few dozen tiny kernels. With its loops in one CUDA graph, the host is not asked
+# whether to go on after each step, and kernels that do not depend on each other overlap.
+_GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    "xla_gpu_graph_min_graph_size": 1,
 }
 
 # Primitives that XLA can emit inline. Others, such as scatter, sort, callbacks and matrix
@@ -42,8 +51,12 @@ _INLINE = frozenset(
 
 
 def on_cpu() -> bool:
+    return _platform() == "cpu"
+
+
+def _platform() -> str:
     device = jax.default_device.value
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+    return getattr(device, "platform", device) or jax.default_backend()
 
 
 def is_tracing() -> bool:
@@ -86,35 +99,45 @@ class Packed:
 
 
 class Compiled(Generic[T]):
-    """`jax.jit` with the arrays among the arguments traced and all else static, tuned on CPU.
+    """`jax.jit` with the arrays among the arguments traced and all else static, tuned by backend.
 
     Only an outermost `jit` takes compiler options, so inside a trace this is a plain call.
+    The function is one kernel, or if not `whole`, makes its own with `as_kernel`.
     """
 
-    def __init__(self, function: Callable[..., T], *, donate_first: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., T], *, donate_first: bool = False, whole: bool = True
+    ) -> None:
         def plain(donated: Any, others: Packed) -> T:
             return function(*donated, *others.unpacked())
 
         def tuned(donated: Any, others: Packed) -> T:
-            return _as_one_kernel(plain, donated, others)
+            return as_kernel(plain, donated, others) if whole else plain(donated, others)
 
         jit = partial(jax.jit, donate_argnums=0)
         self._function, self._donated = function, int(donate_first)
-        self._anywhere, self._on_cpu = jit(plain), jit(tuned, compiler_options=_CPU_OPTIONS)
+        self._anywhere = jit(plain)
+        self._tuned = {
+            "cpu": jit(tuned, compiler_options=_CPU_OPTIONS),
+            "gpu": jit(plain, compiler_options=_GPU_OPTIONS),
+        }
 
     def __call__(self, *arguments: Any) -> T:
         if is_tracing():
             return self._function(*arguments)
-        return (self._on_cpu if on_cpu() else self._anywhere)(*self._split(arguments))
+        return self._tuned.get(_platform(), self._anywhere)(*self._split(arguments))
 
     def shapes(self, *arguments: Any) -> Any:
         """The shapes and dtypes of the result, without compiling."""
         return self._anywhere.eval_shape(*self._split(arguments))
 
+    def lowered(self, *arguments: Any) -> jax.stages.Lowered:
+        """Arrays may be given as shapes. Once this is compiled, so is a call like it."""
+        return self._tuned.get(_platform(), self._anywhere).lower(*self._split(arguments))
+
     def peak_bytes(self, *arguments: Any) -> int:
         """The memory that a call needs beyond its arguments, by XLA's own account."""
-        jitted = self._on_cpu if on_cpu() else self._anywhere
-        memory: Any = jitted.lower(*self._split(arguments)).compile().memory_analysis()
+        memory: Any = self.lowered(*arguments).compile().memory_analysis()
         return memory.temp_size_in_bytes + memory.output_size_in_bytes
 
     def _split(self, arguments: tuple[Any, ...]) -> tuple[Any, Packed]:
@@ -138,61 +161,41 @@ def fingerprint(value: Any) -> Hashable:
     return tuple(map(of_leaf, jax.tree.leaves(value)))
 
 
-def separately(function: Callable[..., T], *arguments: Any) -> T:
+def separately(function: Callable[..., T], *arguments: Any, everywhere: bool = False) -> T:
     """Call `function` as a unit that XLA fuses with nothing else.
 
     On CPU, XLA copies cheap producers into each of their consumers, and a loop with a reshape or
     a concatenation fused into it no longer vectorises. `optimization_barrier` stops neither
-    there. Elsewhere it does, and keeps a chain of hashes from becoming one vast fusion.
+    there. An accelerator wants few kernels, so it may fuse, unless this holds `everywhere`.
     """
     if not on_cpu():
-        return jax.lax.optimization_barrier(function(*arguments))
+        results = function(*arguments)
+        return jax.lax.optimization_barrier(results) if everywhere else results
     # The metadata of a value lands on the operation that made it: here, the call.
     return set_xla_metadata(jax.jit(partial(function, *arguments))(), inlineable="false")
 
 
-def _as_one_kernel(function: Callable[..., T], *arguments: Any) -> T:
-    """Have XLA emit `function` as one piece of machine code for one core, if it can.
+def with_last_axis_outermost(array: jax.Array) -> jax.Array:
+    """In memory only. The choice spreads to a loop that carries the array."""
+    return with_layout_constraint(array, Layout((array.ndim - 1, *range(array.ndim - 1))))
 
-    Its CPU runtime otherwise schedules each fusion by itself, across threads, which costs
-    several times more than the arithmetic of a training step.
+
+def as_kernel(function: Callable[..., T], *arguments: Any) -> T:
+    """On CPU, have XLA emit `function` as one piece of machine code for one core, if it can.
+
+    Its runtime otherwise schedules each fusion by itself, across threads, which costs several
+    times more than the arithmetic of a training step. Use it only within `Compiled`.
     """
+    if not on_cpu():
+        return function(*arguments)
     # XLA aborts on a kernel with a parameter that nothing reads. So the kernel hands all of them
     # to an inner call, and none may be a constant or empty, since XLA would fold that away.
-    inner = jax.jit(function)
-    has_empty = any(not leaf.size for leaf in jax.tree.leaves(arguments))
-    if has_empty or not _is_inline(inner.trace(*arguments).jaxpr.jaxpr):
-        return inner(*arguments)
-    kernel = jax.jit(lambda *passed: set_xla_metadata(inner(*passed), inlineable="false"))
-    return set_xla_metadata(kernel(*arguments), xla_cpu_small_call="true", inlineable="false")
+    packed, inner = Packed.of(arguments), jax.jit(lambda packed: function(*packed.unpacked()))
+    if not (all(x.size for x in packed.arrays) and _is_inline(inner.trace(packed).jaxpr.jaxpr)):
+        return inner(packed)
+    kernel = jax.jit(lambda passed: set_xla_metadata(inner(passed), inlineable="false"))
+    return set_xla_metadata(kernel(packed), xla_cpu_small_call="true", inlineable="false")
 
 
 def _is_inline(jaxpr: core.Jaxpr) -> bool:
-    names = {equation.primitive.name for equation in jaxpr.eqns}
-    return names <= _INLINE and all(map(_is_inline, core.subjaxprs(jaxpr)))
-
-
-def slots() -> list[Any]:
-    """A device for each compiled call to keep in flight. On CPU, each call takes one core."""
-    chosen = jax.default_device.value
-    devices = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
-    if is_tracing():
-        return devices[:1]
-    if not on_cpu():
-        return devices
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return list(islice(cycle(devices), max(cores or 1, len(devices))))
-
-
-def memory_budget(total: int | None) -> int:
-    """Bytes for one call in flight: its share of `total`, or of half the memory that there is."""
-    in_flight = slots()
-    if total is not None:
-        return total // len(in_flight)
-    if not on_cpu():
-        return in_flight[0].memory_stats()["bytes_limit"] // 2
-    return psutil.virtual_memory().total // 2 // len(in_flight)
-
-
-def to_device(arrays: T) -> T:
-    return jax.device_put(arrays, jax.default_device.value)
+    return all(equation.primitive.name in _INLINE for equation in jaxprs.equations(jaxpr))

@@ -120,7 +120,7 @@ def indices(name: str, array: Any, size: int) -> None:
     values = array if traced else np.asarray(array)
     if values.dtype.kind not in "iu":
         raise ValueError(f"{name} has dtype {values.dtype}. {fix}")
-    if not traced:
+    if not traced and values.size and not 0 <= values.min() <= values.max() < size:
         _refuse(name, values, (values < 0) | (values >= size), f"is {{}}. {fix}")
 
 

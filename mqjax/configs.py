@@ -36,7 +36,7 @@ _MOST_TILED = 4  # dimensions, beyond which the default is a network
 # Each of these applies if the part has a parameter of that name, and has that parameter's default.
 _OF_FEATURES = "bins", "width", "tilings", "order", "hidden_units", "hidden_layers"
 _OF_RULES = "second_rate", "target_period", "clip", "inner_radius", "outer_radius"
-_OF_MODELS = "model_units", "model_rate", "model_updates"
+OF_MODELS = "model_units", "model_rate", "model_updates"
 
 
 class Config(NamedTuple):
@@ -82,20 +82,22 @@ class Resolver:
         values["problem"] = name
         features = self._part("features", values, catalog.FEATURES)
         rule = self._part("rule", values, catalog.RULES)
-        data = self._data(values["data"]) if values["data"] else None
+        data = problem.data
+        if data is None or values["data"] != problem.defaults["data"]:
+            data = self._data(values["data"]) if values["data"] else None
         _settle_features(values, features, problem)
         _settle_rule(values, rule, problem)
         _settle_source(values, problem, data)
 
         learned = values["model"] == "learned"
-        model = Plugin("model", models.suiting(problem.env), "")
-        values.settle_for(model.parameters if learned else {}, _OF_MODELS)
+        parameters = plugins.parameters_of(models.suiting(problem.env))
+        values.settle_for(parameters if learned else {}, OF_MODELS)
         values.settle(values["data"] and values["model_updates"], model_updates=None)
         world = self._model(problem, data) if learned else problem.env
         tree = Lookahead(*(values[name] for name in ("depth", "breadth", "beam", "estimator")))
         values.update(vars(tree.effective(world)))
         values["log_points"] = min(values["log_points"], values["steps"])
-        return Config(Settings(**values), problem, features, rule, data if values["data"] else None)
+        return Config(Settings(**values), problem, features, rule, data)
 
     def _part(self, setting: str, values: "_Values", built_in: dict[str, str]) -> Plugin:
         return self._code(setting, built_in.get(values[setting], values[setting]))
@@ -201,8 +203,7 @@ def _settle_source(values: _Values, problem: Problem, data: Data | None) -> None
 
 
 def _learned_model(problem: Problem, data: Data | None) -> models.Model:
-    model = models.suiting(problem.env)(problem.env)
-    return model.with_logs(problem.env, data.logs) if data and data.logs else model
+    return models.make(problem.env, data.logs if data else None)
 
 
 def _largest_value(env: Any, discount: float) -> float | None:

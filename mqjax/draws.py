@@ -45,7 +45,8 @@ class Stream(NamedTuple):
         """An independent stream for each address, broadcast against this batch."""
         counter = jnp.asarray(address).astype(jnp.uint32)
         # A call for each word, so that one which nobody reads costs nothing.
-        return Stream(*(separately(_threefry, self, counter, word) for word in range(2)))
+        word = partial(separately, _threefry, self, counter, everywhere=True)
+        return Stream(word(0), word(1))
 
 
 @partial(jax.jit, static_argnums=2)

@@ -1,5 +1,6 @@
 """Using a trained q: choosing actions with it, and scoring its greedy policy."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -25,7 +26,14 @@ from mqjax.envs.base import (
 from mqjax.forest import Forest, stepping
 from mqjax.lookahead import Lookahead
 from mqjax.policies import greedy, greedy_returns, required_limit
-from mqjax.q_functions import QFunction, TrainableQ, dtype_of, needs_capture, values_in
+from mqjax.q_functions import (
+    QFunction,
+    TrainableQ,
+    dtype_of,
+    needs_capture,
+    numbers_per_leaf,
+    values_in,
+)
 
 MAX_EPISODES = 2**20
 
@@ -81,13 +89,19 @@ class _Policy(NamedTuple):
     lookahead: Lookahead | None
     discount: Array | None
 
+    @property
+    def trees(self) -> int:
+        """For one state: each action's root is drawn as often as the nodes below it."""
+        if self.lookahead is None or getattr(self.env, "deterministic", False):
+            return self.env.num_actions
+        return self.env.num_actions * self.lookahead.breadth
+
     def values(self, states: State, streams: Stream) -> Float[Array, "A states"]:
         env, q, lookahead, discount = self
         (count,), dtype = streams.first.shape, dtype_of(env, q, states)
         if lookahead is None or discount is None:
             return values_in(env, q, states, (count,)).astype(dtype)
-        draws = 1 if getattr(env, "deterministic", False) else lookahead.breadth
-        root = lax.broadcasted_iota(jnp.int32, (draws * env.num_actions, count), 0)
+        root = lax.broadcasted_iota(jnp.int32, (self.trees, count), 0)
         states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
         streams, states, actions = merge_axes(
             (streams.fork(root), states, root % env.num_actions), 2
@@ -95,8 +109,9 @@ class _Policy(NamedTuple):
         forest = Forest(
             lookahead.shape(env), stepping(env), streams, states, actions, discount.astype(dtype)
         )
-        targets = forest.targets(partial(values_in, env, q), layout.leaves_each(root.size))
-        return targets.reshape(draws, env.num_actions, count).mean(0)
+        most_leaves = layout.leaves_each(root.size, numbers_per_leaf(env, q, states, root.size))
+        targets = forest.targets(partial(values_in, env, q), most_leaves)
+        return targets.reshape(-1, env.num_actions, count).mean(0)
 
 
 def _policy(
@@ -140,4 +155,8 @@ def _evaluate(key: PRNGKeyArray, policy: _Policy, episodes: int, time_limit: int
 
     if not (runs := policy.q.runs if isinstance(policy.q, TrainableQ) else ()):
         return returns(policy.q)
-    return lax.map(returns, merge_axes(policy.q, len(runs))).reshape(*runs, episodes)
+    env, q, lookahead, _ = policy
+    leaves = episodes * (policy.trees * lookahead.shape(env).leaves if lookahead else 1)
+    numbers = numbers_per_leaf(env, q, first_state(env)[0], 1)
+    at_once = layout.runs_at_once(math.prod(runs), leaves, numbers)
+    return lax.map(returns, merge_axes(q, len(runs)), batch_size=at_once).reshape(*runs, episodes)

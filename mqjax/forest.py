@@ -10,10 +10,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from mqjax.arrays import best_rows, largest, max_over_rows, merge_axes, pick, sum_over_rows, where
+from mqjax.arrays import (
+    best_rows,
+    largest,
+    max_over_rows,
+    merge_axes,
+    pick,
+    repeat,
+    sum_over_rows,
+    take,
+    where,
+)
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import State, simulate
@@ -33,11 +44,11 @@ class Outcome(NamedTuple):
     known: Bool[Array, "..."] | None = None  # false where a learned model has never seen the pair
 
 
-Simulator = Callable[[Stream, State, Int[Array, "children #parents roots"]], Outcome]
+Simulator = Callable[[Any, State, Int[Array, "children #parents roots"]], Outcome]
 
 
 def stepping(env: Any) -> Simulator:
-    def step(streams: Stream, states: State, actions: Array) -> Outcome:
+    def step(streams: Stream | None, states: State, actions: Array) -> Outcome:
         shared = actions.shape[1] == 1
         for_parents = jax.vmap(jax.vmap(partial(simulate, env)), (0, 0, None if shared else 0))
         # Children share their parent's state, so what no action changes is computed once.
@@ -88,7 +99,7 @@ class Forest(NamedTuple):
 
     shape: Shape
     simulator: Simulator
-    streams: Stream
+    streams: Stream | None  # None if the simulator draws nothing
     states: State | Experience  # in the second case, the root's step has been taken
     actions: Int[Array, " roots"]
     discount: Float[Array, " #roots"]
@@ -96,6 +107,7 @@ class Forest(NamedTuple):
     # mask. A tidy forest puts the last live state there instead.
     tidy: bool = False
     has_gaps: bool = False  # whether the simulator may say that it does not know
+    looped: bool = False  # see `layout.grows_in_a_loop`
 
     def root(self) -> Level:
         gain = jnp.zeros((1, len(self.actions)), self.discount.dtype)
@@ -163,6 +175,8 @@ class Forest(NamedTuple):
         return jnp.maximum(ended, best)
 
     def _grow(self, level: Level, levels: int, ranking: ActionValues | None = None) -> Level:
+        if self.looped and ranking is None and levels > 1:
+            return self._grow_in_a_loop(level, levels)
         fan, tried = self.shape.fan, self.shape.actions
         for _ in range(levels):
             states, paths, parents = level
@@ -176,6 +190,25 @@ class Forest(NamedTuple):
             level = self._step(states, paths, numbers, actions)
         return level
 
+    def _grow_in_a_loop(self, level: Level, levels: int) -> Level:
+        """Breadth-first, one parent per turn, so that the simulator is compiled only once."""
+        fan, first = self.shape.fan, len(level.numbers)
+        parents = first * sum(fan**depth for depth in range(levels))
+
+        def grow_one(index: Array, queue: Level) -> Level:
+            parent = jax.tree.map(lambda x: x[None], take(queue, index))
+            place: Any = {"start_index": first + index * fan, "allow_negative_indices": False}
+            append = partial(lax.dynamic_update_slice_in_dim, axis=0, **place)
+            return jax.tree.map(append, queue, self._grow(parent, 1))
+
+        def with_room(x: Array) -> Array:
+            return jnp.concatenate([x, jnp.zeros_like(x, shape=(parents * fan, *x.shape[1:]))])
+
+        queue = repeat(parents, grow_one, jax.tree.map(with_room, level))
+        # The queue keeps siblings together, and a level has the children first.
+        leaves = parents + np.arange(first * fan**levels).reshape(first, *[fan] * levels).T.ravel()
+        return separately(jax.tree.map, lambda x: x[leaves], queue)
+
     def _step(
         self,
         states: State,
@@ -184,7 +217,7 @@ class Forest(NamedTuple):
         actions: Int[Array, "children #parents roots"],
     ) -> Level:
         def step() -> tuple[State, Paths]:
-            streams, (gain, scale, stuck) = self.streams.fork(numbers), paths
+            streams, (gain, scale, stuck) = self.streams and self.streams.fork(numbers), paths
             after, reward, terminated, known = self.simulator(streams, states, actions)
             before = jax.tree.map(lambda x: x[None], states)
             gained = gain + jnp.where(scale > 0, scale * reward.astype(gain.dtype), 0)

@@ -1,6 +1,6 @@
-"""Running a traced function with some of its operations replaced."""
+"""Reading a traced function, and running it with some of its operations replaced."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,13 @@ def interpret(
         )
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """All of them, with those inside calls, loops and branches."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)
 
 
 def unchanged(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """The multilayer perceptron behind the built-in q-network and the learned model."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 import equinox as eqx
@@ -37,6 +38,8 @@ class MLP(eqx.Module):
 
     def __call__(self, observation: Array) -> Float[Array, " outputs"]:
         (weights, biases), *rest = self.layers
+        # Left to itself, a GPU would round the operands to 10 bits.
+        product = partial(jnp.matmul, precision=jax.default_matmul_precision.value or "highest")
         if self.one_hot:
             x = weights[observation] + biases
         else:
@@ -44,7 +47,7 @@ class MLP(eqx.Module):
             if self.box is not None:
                 low, high = np.array(self.box, weights.dtype)
                 x = (x - (low + high) / 2) * (2 / (high - low))
-            x = x.astype(weights.dtype) @ weights + biases
+            x = product(x.astype(weights.dtype), weights) + biases
         for weights, biases in rest:
-            x = jnp.where(x > 0, x, 0) @ weights + biases
+            x = product(jnp.where(x > 0, x, 0), weights) + biases
         return x

@@ -32,7 +32,7 @@ class Plugin(NamedTuple):
     @property
     def parameters(self) -> dict[str, Any]:
         """Their defaults, by name; None where there is none."""
-        return _parameters(self.target)
+        return parameters_of(self.target)
 
     @property
     def required(self) -> int:
@@ -140,6 +140,6 @@ def _sources(module: ModuleType, found: dict[str, str]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=64)
-def _parameters(target: Any) -> dict[str, Any]:
+def parameters_of(target: Any) -> dict[str, Any]:
     parameters = inspect.signature(target).parameters.values()
     return {p.name: None if p.default is p.empty else p.default for p in parameters}

@@ -175,6 +175,12 @@ def values_in(
     return jnp.stack(over(batch, lambda state: list(jnp.asarray(q(env.observe(state)))), states))
 
 
+def numbers_per_leaf(env: Environment, q: QFunction, states: State, count: int) -> int:
+    """Roughly what one of `count` states takes up while q is worked out there."""
+    products = q.features.products(env.num_actions) if isinstance(q, TrainableQ) else 4096
+    return 1 + sum(x.size for x in jax.tree.leaves(states)) // max(count, 1) + products // 16
+
+
 def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
     """Of q's values in a vector of states, once q is known to fit the environment."""
     if isinstance(q, TrainableQ):

@@ -21,12 +21,20 @@ from mqjax.envs.base import (
     check_interface,
     check_pairs,
     check_states,
+    if_random,
     widened,
 )
 from mqjax.forest import Forest, stepping
 from mqjax.layout import Layout
 from mqjax.lookahead import Lookahead
-from mqjax.q_functions import QFunction, TrainableQ, dtype_of, needs_capture, values_in
+from mqjax.q_functions import (
+    QFunction,
+    TrainableQ,
+    dtype_of,
+    needs_capture,
+    numbers_per_leaf,
+    values_in,
+)
 
 
 def build_target(
@@ -108,9 +116,10 @@ class Request(NamedTuple):
 
     def _layout(self) -> tuple[int, int, Layout]:
         wide = isinstance(self.q, TrainableQ) and self.q.features.is_wide
-        tree = self.lookahead.shape(self.env)
-        shares, shape = layout.for_roots(self.actions.size, tree.leaves, tree.evaluations, wide)
-        return shares, -(-self.actions.size // (shares * shape.lanes)), shape
+        tree, roots = self.lookahead.shape(self.env), self.actions.size
+        numbers = numbers_per_leaf(self.env, self.q, self.states, roots)
+        shares, shape = layout.for_roots(roots, tree.leaves, tree.evaluations, wide, numbers)
+        return shares, -(-roots // (shares * shape.lanes)), shape
 
 
 def _checked(request: Request, batch_axes: int) -> Request:
@@ -142,9 +151,9 @@ def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> A
     def chunk(index: Array) -> Array:
         roots = jnp.minimum(index * shape.lanes + jnp.arange(shape.lanes), actions.size - 1)
         streams = stream.fork(roots) if actions.ndim else jax.tree.map(lambda x: x[None], stream)
-        chosen = backend.separately(jax.tree.map, lambda x: x[roots], pairs)
+        starts, taken = backend.separately(jax.tree.map, lambda x: x[roots], pairs)
         forest = Forest(
-            lookahead.shape(env), stepping(env), streams, chosen[0], chosen[1], discount
+            lookahead.shape(env), stepping(env), if_random(env, streams), starts, taken, discount
         )
         return forest.targets(partial(values_in, env, q), max(shape.room // shape.lanes, 1))
 

@@ -2,18 +2,17 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cache
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import jax
 
-from mqjax import backend
-
 T = TypeVar("T")
+Slots = tuple[Any, ...]  # see `devices.slots`
 
 
 def run_short(jobs: Sequence[Callable[[], T]]) -> list[T]:
@@ -29,19 +28,16 @@ def run_short(jobs: Sequence[Callable[[], T]]) -> list[T]:
     return [jobs[0](), *others]
 
 
-def run_long(jobs: Sequence[Generator[Any, None, T]]) -> list[T]:
-    """Run jobs in order, each on a free device, and collect what they return.
+def run_long(jobs: Sequence[tuple[Slots, Generator[Any, None, T]]]) -> list[T]:
+    """Run jobs in order, each on a free one of its slots, and collect what they return.
 
     A job yields wherever it can stop. After Ctrl-C, or an error in any job, those under way are
     closed at their next yield, and this waits until they have tidied up.
     """
-    slots, stop = backend.slots(), threading.Event()
-    free: SimpleQueue[Any] = SimpleQueue()
-    for device in slots:
-        free.put(device)
+    stop = threading.Event()
 
-    def drive(job: Generator[Any, None, T]) -> Any:
-        device = free.get()
+    def drive(job: Generator[Any, None, T], free: deque[Any]) -> Any:
+        device = free.pop()  # there are as many threads as slots
         try:
             with jax.default_device(device), closing(job):
                 while not stop.is_set():
@@ -49,14 +45,14 @@ def run_long(jobs: Sequence[Generator[Any, None, T]]) -> list[T]:
         except StopIteration as end:
             return end.value
         finally:
-            free.put(device)
+            free.append(device)
 
-    with ThreadPoolExecutor(len(slots), "mqjax") as pool:
-        try:
-            futures = [pool.submit(drive, job) for job in jobs]
-            wait(futures, return_when=FIRST_EXCEPTION)
-        finally:
-            stop.set()
+    free = {slots: deque(slots) for slots, _ in jobs}
+    with ExitStack() as stack:
+        pools = {key: stack.enter_context(ThreadPoolExecutor(len(key), "mqjax")) for key in free}
+        stack.callback(stop.set)
+        futures = [pools[slots].submit(drive, job, free[slots]) for slots, job in jobs]
+        wait(futures, return_when=FIRST_EXCEPTION)
     return [future.result() for future in futures]
 
 

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +5,7 @@ import pytest
 
 import mqjax as mq
 from mqjax import backend, layout
+from mqjax.envs.base import step_size
 
 pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="kernels are joined only on CPU")
 
@@ -51,35 +50,21 @@ def test_a_kernel_may_hold_constants_and_empty_arrays(size):
     assert call(np.int32(2), np.ones(size))[0] == 2
 
 
+@pytest.mark.parametrize("depth, room", [(4, 8192), (5, 1024)], ids=["ahead", "depth-first"])
+def test_growing_in_a_loop_changes_no_draw(depth, room, monkeypatch, quick_compilation):
+    random = {"problem": "random", "env_params": "states = 7, actions = 3", "initial_weights": 1}
+    experiment = mq.experiment(random | {"depth": depth, "steps": 40, "batch_size": 16, "block": 2})
+    monkeypatch.setattr(layout, "_CPU_LEAVES", room)
+    weights = []
+    for looped in False, True:
+        monkeypatch.setattr(layout, "grows_in_a_loop", lambda *_, looped=looped: looped)
+        weights.append(jax.jit(lambda key: mq.train(key, experiment))(jax.random.key(0)).q.weights)
+    np.testing.assert_allclose(*weights, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [{"problem": "cartpole", "bins": 5}, {"problem": "star", "breadth": 2}],
-    ids=lambda settings: settings["problem"],
+    "problem, looped", [("acrobot", True), ("cartpole", False), ("star", False)]
 )
-def test_the_layout_for_accelerators_gives_the_same_results(settings, monkeypatch):
-    settings = settings | {"depth": 3, "steps": 70, "log_points": 3}
-    experiment, keys = mq.experiment(settings), jax.random.split(jax.random.key(0), 5)
-    pairs = jax.vmap(experiment.env.reset)(keys), jnp.ones(5, int)
-
-    def results():
-        norms = mq.sweep(settings, memory=1)["weight_norm"]
-        targets = mq.build_targets(
-            keys[0], experiment.env, experiment.q, *pairs, depth=3, discount=0.9
-        )
-        return np.concatenate([norms, targets])
-
-    expected = results()
-    one_device = SimpleNamespace(on_cpu=lambda: False, slots=lambda: [None])
-    monkeypatch.setattr(layout, "backend", one_device)
-    assert [len(task.chunk) for task in mq.plan(settings, memory=1).tasks] == [5]
-    np.testing.assert_allclose(results(), expected, rtol=1e-4)
-
-
-def test_training_traces_with_the_barriers_that_accelerators_get(monkeypatch, request):
-    request.addfinalizer(jax.clear_caches)  # later tests must not find these traces
-    monkeypatch.setattr(backend, "on_cpu", lambda: False)
-    monkeypatch.setattr(backend, "memory_budget", lambda total: 2**30)
-    experiment = mq.experiment({"problem": "cartpole", "rule": "greedy-gq", "depth": 2})
-    keys = jax.random.split(jax.random.key(0), 3)
-    program = jax.make_jaxpr(jax.vmap(lambda key: mq.train(key, experiment).q.weights))(keys)
-    assert "optimization_barrier" in str(program) and program.out_avals[0].shape == (3, 2, 16)
+def test_only_a_long_step_is_compiled_once_for_all_levels(problem, looped):
+    env = mq.experiment({"problem": problem}).env
+    assert layout.grows_in_a_loop(32, *step_size(env)) == looped

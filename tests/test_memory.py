@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import backend
+from mqjax import backend, devices
 from mqjax.targets import Request
 from mqjax.training import loop
 
@@ -13,7 +13,7 @@ from mqjax.training import loop
 def measured_bytes(task):
     lanes = task.group.lanes(task.chunk)
     progress = backend.Compiled(loop.init)(lanes)
-    return backend.Compiled(loop.advance).peak_bytes(progress, lanes, np.int32(0))
+    return backend.Compiled(loop.advance, whole=False).peak_bytes(progress, lanes, np.int32(0))
 
 
 def test_ten_times_the_steps_take_no_more_memory():
@@ -32,7 +32,7 @@ def test_ten_times_the_steps_take_no_more_memory():
     ids=lambda settings: settings["problem"],
 )
 def test_chunks_keep_within_the_budget_and_the_plans_estimate(settings):
-    plan = mq.plan(settings, memory=0.01 * len(backend.slots()))
+    plan = mq.plan(settings, memory=0.01 * len(devices.slots()))
     task = plan.tasks[0]
     assert measured_bytes(task) <= task.group.peak_bytes(len(task.chunk)) <= 0.01 * 2**30
 
@@ -46,7 +46,7 @@ def test_a_small_budget_changes_no_result():
         "log_points": 3,
         "batch_size": 2,
     }
-    small = 4e-5 * len(backend.slots())
+    small = 4e-5 * len(devices.slots())
     assert mq.plan(settings, memory=small).tasks[0].group.layout.room < 6**3
     np.testing.assert_allclose(
         mq.sweep(settings, memory=small)["q_error"], mq.sweep(settings)["q_error"], rtol=1e-5

@@ -182,7 +182,7 @@ def test_files_carry_their_format_and_the_library_versions(tmp_path):
 
 def test_every_local_device_is_used(tmp_path):
     settings = SHORT | {"seeds": 16}
-    four = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    four = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_DEFAULT_DEVICE": "cpu"}
     with sweeping(settings, tmp_path, env=four) as process:
         assert ending(process)[0] == 0
     assert len({entry.about["device"] for entry in Store(tmp_path).results.entries()}) == 4

@@ -1,6 +1,7 @@
 """What mqjax asks of an environment."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from mqjax import checks
+from mqjax import checks, jaxprs
 from mqjax.backend import Compiled
 from mqjax.draws import Stream
 
@@ -43,8 +44,14 @@ class Environment(Protocol):
     def observe(self, state: State) -> Observation: ...
 
 
-def simulate(env: Any, stream: Stream, state: State, action: ArrayLike) -> Transition:
+def if_random(env: Environment, streams: Stream) -> Stream | None:
+    """None for an environment that would ignore them, so that they are never computed."""
+    return None if getattr(env, "deterministic", False) else streams
+
+
+def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -> Transition:
     """One step by the fastest means that `env` offers. The state keeps its dtypes."""
+    stream = stream or Stream.from_seeds(jnp.uint32(0))
     if hasattr(env, "step_from_bits"):
         results = env.step_from_bits(stream.first, state, action)
     else:
@@ -88,6 +95,14 @@ def _start(env: Environment) -> tuple[State, Observation]:
 def first_state(env: Environment) -> tuple[State, Observation]:
     """The shapes and dtypes of a state and of its observation."""
     return _start.shapes(env)
+
+
+def step_size(env: Environment) -> tuple[int, int]:
+    """The operations in a step, and the numbers in a state."""
+    state, _ = first_state(env)
+    step = jax.make_jaxpr(partial(simulate, env, None))(state, jnp.int32(0))
+    numbers = sum(field.size for field in jax.tree.leaves(state))
+    return sum(1 for _ in jaxprs.equations(step.jaxpr)), numbers
 
 
 def widened(env: Environment, states: State) -> State:

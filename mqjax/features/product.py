@@ -1,8 +1,7 @@
 """Features that are an outer product of one short vector per dimension.
 
 q contracts the weights with one factor at a time, so a leaf of the tree never forms φ. Narrow
-maps vectorise over the batch and wide ones over the weights. Both use plain multiplications,
-which fuse with their neighbours and which no GPU rounds to TF32.
+maps vectorise over the batch, and wide ones over the weights.
 """
 
 import abc
@@ -18,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mqjax.arrays import pick, take, total
-from mqjax.backend import separately
+from mqjax.backend import on_cpu, separately, with_last_axis_outermost
 from mqjax.envs.base import Observation
 from mqjax.features.base import Actions, Adder, Amounts, Code, PerPair, Weights, spread
 from mqjax.features.box import Coordinates, OverBox
@@ -80,6 +79,8 @@ class ProductFeatures(OverBox):
             for factor in code:
                 terms = total(terms[:, i] * entry for i, entry in enumerate(factor))
             return terms
+        if not on_cpu():
+            return _by_matrix_product(shaped, code)
         *leading, last = code
         axes = range(1, len(code) + 1)
         terms = jnp.moveaxis(spread(shaped, last.ndim - 1), axes, range(-len(code), 0))
@@ -94,8 +95,10 @@ class ProductFeatures(OverBox):
         return weights + outer([amounts, *factors]).sum(-2).reshape(weights.shape)
 
     def taken(self, weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:
-        if not self.is_wide or action.size > 1:
+        if not self.is_wide or len(action) > 1:
             return super().taken(weights, code, action)
+        if action.size > 1:
+            return _taken_in_lanes(weights, code, action)
         # One pair needs only its own action's weights.
         place: Any = {"start_index": action[0, 0], "axis": 0, "allow_negative_indices": False}
 
@@ -107,6 +110,33 @@ class ProductFeatures(OverBox):
 
         row = take(weights.reshape(len(weights), -1), action[0, 0])
         return separately(lambda: self.values(row[None], code))[0], add
+
+
+def _by_matrix_product(weights: Weights, code: Code) -> Float[Array, "A *batch"]:
+    """For accelerators. The precision is spelled out, since a GPU would round to 10 bits."""
+    *leading, last = (x.reshape(-1, weights.shape[-1], x.shape[-1]) for x in code)
+    terms = jnp.einsum("a...kl,nlk->a...nl", weights, last, precision="highest")
+    if leading:
+        terms = (terms * _outer_of_last(leading)).sum(range(1, len(code)))
+    return terms.reshape(-1, *code[0].shape[:-1])
+
+
+def _taken_in_lanes(weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:
+    """One pair in each of many lanes of wide weights, as only accelerators have them."""
+    rows, lanes = (action[0], ..., jnp.arange(action.size)), action.size
+    phi = jnp.moveaxis(_outer_of_last([x[0] for x in code]), -1, 0)
+    hints: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+    def add(base: Weights, amounts: PerPair) -> Weights:
+        changes = amounts.reshape(lanes, *[1] * len(code)) * phi
+        return base.at[rows].add(changes, unique_indices=True, **hints)
+
+    products = with_last_axis_outermost(weights).at[rows].get(**hints) * phi
+    return products.reshape(1, lanes, -1).sum(-1), add
+
+
+def _outer_of_last(vectors: list[Array]) -> Array:
+    return outer([jnp.moveaxis(vector, -1, 0) for vector in vectors])
 
 
 def _merged(factors: list[Factor]) -> Float[Array, "*batch entries"]:

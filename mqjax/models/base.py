@@ -32,6 +32,7 @@ class Model(eqx.Module):
     logs: Logged | None
 
     has_gaps: ClassVar[bool] = False  # whether it can say that it has never seen a pair
+    is_wide: ClassVar[bool] = False  # see `Features.is_wide`
 
     def with_logs(self, env: Environment, logs: Logged) -> Self:
         """This model, to be fitted to `logs` before training begins."""

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -51,6 +51,8 @@ class Network(Model):
     rate: float = eqx.field(static=True)
     updates: int = eqx.field(static=True)
     observed: tuple[int, ...] = eqx.field(static=True)
+
+    is_wide: ClassVar[bool] = True
 
     def __init__(
         self,

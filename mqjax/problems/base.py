@@ -23,6 +23,7 @@ class Problem:
     initial_weights: np.ndarray | None = None  # [K]
     identity: str = ""  # whatever else sets it apart from others of its environment's class
     code: Plugin | None = None
+    data: Any = None  # the `Data` that it was made from
 
     @cached_property
     def fingerprint(self) -> str:

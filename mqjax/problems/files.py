@@ -29,7 +29,7 @@ def read_problem(path: str) -> Problem:
             return _finite_problem(_by_key(items))
         if (logs := (data := Data.of(dict(items))).logs) is None:
             raise ValueError("it holds states, which need a simulator. Give it as data instead.")
-        return Problem(logs.environment(), {"data": path}, identity=data.fingerprint)
+        return Problem(logs.environment(), {"data": path}, identity=data.fingerprint, data=data)
 
     return _read("problem", path, problem)
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mqjax import checks
+from mqjax import checks, devices
 from mqjax.arrays import take
-from mqjax.backend import Compiled
+from mqjax.backend import Compiled, Packed
 from mqjax.categorical import Categorical
 from mqjax.draws import Stream, below
 from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
@@ -102,8 +102,10 @@ class Buffer(Source):
         """The first `size` pairs that a uniformly random policy visits."""
         source = Replay(checked_size(size, MAX_COLLECTED), epsilon=1.0)
         limit = episode_limit(env, time_limit)
-        with jax.enable_x64(False):  # the same pairs, whichever mode the caller is in
-            return cls(*_random_play(Stream.from_keys(key[None]), env, source, limit))
+        # The same pairs, whichever mode the caller is in.
+        with jax.enable_x64(False), devices.for_tiny_steps():
+            arguments = Packed.of((Stream.from_keys(key[None]), env, source, limit))
+            return cls(*_random_play(*devices.to_device(arguments).unpacked()))
 
     def check_fits(self, env: Environment) -> None:
         check_pairs(env, self.states, self.actions)

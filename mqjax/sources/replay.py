@@ -15,7 +15,7 @@ from mqjax import checks
 from mqjax.arrays import where
 from mqjax.backend import separately
 from mqjax.draws import Stream, below, uniform
-from mqjax.envs.base import Environment, State, simulate
+from mqjax.envs.base import Environment, State, if_random, simulate
 from mqjax.experience import Experience, record, try_out
 from mqjax.policies import greedy, reset
 from mqjax.sources.base import Bits, Pairs, Source
@@ -55,7 +55,7 @@ class Luck(NamedTuple):
 
     explores: Bool[Array, "*steps lanes"]
     choice: Float[Array, "*steps lanes"]
-    noise: Stream
+    noise: Stream | None
     restart: State
 
 
@@ -118,7 +118,8 @@ class Replay(Source):
         choice, noise, restart = (streams.fork(part).fork(steps[:, None]) for part in range(3))
         epsilon = jax.vmap(self.epsilon)(steps).reshape(len(steps), -1)
         explores = uniform(choice.first, dtype) < epsilon
-        return Luck(explores, uniform(choice.second, dtype), noise, reset(env, restart, dtype))
+        among, restarts = uniform(choice.second, dtype), reset(env, restart, dtype)
+        return Luck(explores, among, if_random(env, noise), restarts)
 
     def play(
         self,

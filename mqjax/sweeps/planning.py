@@ -5,13 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from heapq import nlargest
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from mqjax import backend, checks, units
+from mqjax import checks, devices, units
 from mqjax.assembly import assemble, dials
 from mqjax.draws import Stream
 from mqjax.settings import DIALS
@@ -21,6 +22,7 @@ from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs
 from mqjax.training.groups import Group
+from mqjax.workers import Slots
 
 _BYTES_PER_ROW = 450  # of the table of results, while it is put together
 
@@ -46,7 +48,7 @@ class Task(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return self.group.costs.seconds(len(self.chunk), self.steps)
+        return self.group.seconds(len(self.chunk), self.steps)
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,8 +68,7 @@ class Plan:
 
     @property
     def compilations(self) -> int:
-        shapes = {(task.group, len(task.chunk)) for task in self.tasks}
-        return len({(_structure(group), lanes) for group, lanes in shapes})
+        return _compilations(self.tasks)
 
     @property
     def simulator_calls(self) -> int:
@@ -76,10 +77,10 @@ class Plan:
     @property
     def training_bytes(self) -> int:
         """The most that the chunks in flight can hold at once."""
-        sizes = sorted(
-            (task.group.peak_bytes(len(task.chunk)) for task in self.tasks), reverse=True
+        return sum(
+            sum(nlargest(len(slots), (task.group.peak_bytes(len(task.chunk)) for task in tasks)))
+            for slots, tasks in self._by_slots().items()
         )
-        return sum(sizes[: len(backend.slots())])
 
     @property
     def table_bytes(self) -> int:
@@ -88,14 +89,24 @@ class Plan:
 
     @property
     def seconds(self) -> float:
-        """An estimate for this machine's CPU cores, good to a factor of about 3."""
-        times = [task.seconds for task in self.tasks]
-        total = sum(times) + costs.COMPILE_SECONDS * self.compilations
-        return max(total / len(backend.slots()), max(times, default=0))
+        """An estimate for this machine, good to a factor of about 3."""
+
+        def of_queue(slots: Slots, tasks: list[Task]) -> float:
+            times = [task.seconds for task in tasks]
+            total = sum(times) + costs.COMPILE_SECONDS * _compilations(tasks)
+            return max(total / len(slots), *times)
+
+        return max(itertools.starmap(of_queue, self._by_slots().items()), default=0)
+
+    def _by_slots(self) -> dict[Slots, list[Task]]:
+        queues = defaultdict(list)
+        for task in self.tasks:
+            queues[task.group.slots].append(task)
+        return queues
 
     def __repr__(self) -> str:
         resumed = sum(len(task.ids) for task in self.tasks if task.checkpoint)
-        slots, time = len(backend.slots()), f"roughly {units.duration(self.seconds)}"
+        places = " and ".join(map(_named, self._by_slots() or [devices.slots()]))
         settings, seeds = len(self.grid.configs), len(self.grid.seeds)
         shape = f"{units.counted(settings, 'setting')} × {units.counted(seeds, 'seed')}"
         left = f"{self.new_runs:,} to train" + f", {resumed:,} from checkpoints" * bool(resumed)
@@ -105,9 +116,7 @@ class Plan:
             "simulator calls": f"{self.simulator_calls:,}",
             "peak memory": f"{units.size(self.training_bytes)} to train, "
             f"{units.size(self.table_bytes)} for the table",
-            "estimated time": f"{time} on {units.counted(slots, 'core')}"
-            if backend.on_cpu()
-            else f"{time} at a CPU core's speed per device; see the progress bar",
+            "estimated time": f"roughly {units.duration(self.seconds)} on {places}",
         }
         table = [f"  {name:<16} {text}" for name, text in lines.items()]
         return "\n".join(["Plan", *table, *(f"  note: {note}" for note in self.grid.notes)])
@@ -188,6 +197,16 @@ def _tasks(
     if pending:
         for chunk in group.deal(np.array(list(pending.values()))):
             yield Task(group, chunk, [ids[index] for index in np.unique(chunk)])
+
+
+def _named(slots: Slots) -> str:
+    platform = slots[0].platform
+    return units.counted(len(slots), "core" if platform == "cpu" else platform.upper())
+
+
+def _compilations(tasks: list[Task]) -> int:
+    shapes = {(task.group, len(task.chunk)) for task in tasks}
+    return len({(_structure(group), group.slots, lanes) for group, lanes in shapes})
 
 
 def _structure(group: Group) -> Any:

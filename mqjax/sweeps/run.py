@@ -65,7 +65,8 @@ def train_tasks(plan: Plan, store: Store | None, progress: bool | None) -> list[
     if store is not None:
         store.prepare()
     with progress_bar(sum(task.seconds for task in plan.tasks), progress) as advance:
-        trained = workers.run_long([_job(plan.grid, task, store, advance) for task in plan.tasks])
+        jobs = [(task.group.slots, _job(plan.grid, task, store, advance)) for task in plan.tasks]
+        trained = workers.run_long(jobs)
     if store is not None:
         store.drop_needless_checkpoints()
     return trained
@@ -135,7 +136,7 @@ def _restore(task: Task) -> Snapshot | None:
 
 def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndarray]:
     experiment, count = task.group.experiment, len(task.ids)
-    weights, log = jax.tree.map(lambda x: x[:count], training.results())
+    weights, log = jax.tree.map(lambda x: np.asarray(x)[:count], training.results())
     steps = np.tile(experiment.logged_steps, (count, 1))
     columns = log | {
         "step": steps,

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mqjax import layout
-from mqjax.arrays import cast, merge_axes, over, take
+from mqjax.arrays import Slices, cast, merge_axes, over, take
 from mqjax.backend import separately
 from mqjax.draws import Stream
-from mqjax.envs.base import State, widened
+from mqjax.envs.base import State, if_random, step_size, widened
 from mqjax.experience import Experience, try_out
 from mqjax.features.base import Code, Features, PerPair, Weights
 from mqjax.forest import Forest, Paths, stepping
 from mqjax.models.base import Knowledge
-from mqjax.sources.base import Pairs
 from mqjax.training.experiment import Experiment
 
 
@@ -65,93 +64,132 @@ def action_values(
     return separately(experiment.q.features.values, weights, encode(experiment, states, batch))
 
 
-def draw(experiment: Experiment, player: Any, streams: Stream, steps: Array) -> Pairs:
-    """A block's root pairs, as [block, batch, lanes]."""
-    env, dtype = experiment.env, experiment.dtype
-    bits = _addressed(experiment, streams, 0, steps[:, None, None]).first
-    states, actions = separately(experiment.source.sample, player, bits, steps[0])
+class Roots(NamedTuple):
+    """Pairs as [batch, lanes], or a block's as [block, batch, lanes], and their trees' draws."""
+
+    states: State | Experience
+    actions: Int[Array, "*block batch lanes"]
+    streams: Stream | None
+
+    @property
+    def observed(self) -> bool:
+        return isinstance(self.states, Experience)
+
+
+class Grown(NamedTuple):
+    root: Code
+    leaves: Code
+    paths: Paths
+
+
+Ahead = tuple[Slices, Slices]
+
+
+def draw(experiment: Experiment, player: Any, streams: Stream, steps: Array) -> Roots:
+    """Each step and place in the batch has a stream to draw its pair, and one for its tree."""
+    env, dtype, places = experiment.env, experiment.dtype, jnp.arange(experiment.batch_size)
+    for_pairs, for_trees = (
+        streams.fork(part).fork(places[:, None]).fork(steps[:, None, None]) for part in range(2)
+    )
+    states, actions = separately(experiment.source.sample, player, for_pairs.first, steps[0])
     actions = actions.astype(jnp.int32)
     if isinstance(states, Experience):
-        return states, actions
+        return Roots(states, actions, for_trees)
     states = cast(widened(env, states), dtype)
     if experiment.model is None:
-        return states, actions
-    noise = _addressed(experiment, streams, 1, steps[:, None, None]).fork(0)
-    return try_out(env, noise, states, actions, dtype), actions
+        return Roots(states, actions, if_random(env, for_trees))
+    return Roots(try_out(env, for_trees.fork(0), states, actions, dtype), actions, for_trees)
 
 
-def prepare(
-    experiment: Experiment,
-    pairs: Pairs,
-    knowledge: Knowledge,
-    streams: Stream,
-    steps: Int[Array, " block"],
-    room: int,
-) -> Callable[[Int[Array, ""]], Trees]:
-    """Return a function from a position in the block to its trees.
+class Grower(NamedTuple):
+    """Decides when a block's trees grow. The draws are the same each way.
 
     Full trees do not depend on the weights, so small ones all grow at once, outside the
     sequential updates. Others grow when their turn comes, and depth-first if they have more
-    leaves than there is `room` for. The draws are the same each way.
+    leaves than there is `room` for.
     """
-    features, shape, model = experiment.q.features, experiment.shape, experiment.model
-    observed, roots = isinstance(pairs[0], Experience), (*pairs, steps[:, None, None])
-    simulator = stepping(experiment.env) if model is None else partial(model.step, knowledge)
-    tidy, has_gaps = experiment.rule.differentiates_target, model is not None and model.has_gaps
 
-    def plant(states: State, actions: Array, steps: Array) -> tuple[Code, Forest]:
-        discount = jnp.broadcast_to(experiment.discount, actions.shape)
-        parts = _addressed(experiment, streams, 1, steps), states, actions, discount
-        forest = Forest(shape, simulator, *merge_axes(parts, actions.ndim))
-        forest = forest._replace(tidy=tidy, has_gaps=has_gaps)
-        here = states.observation if observed else states
-        return encode(experiment, here, actions.shape, observed), forest
+    experiment: Experiment
+    knowledge: Knowledge
+    room: int
 
-    def leaf_values(weights: Weights, clip: Array | None, leaves: Code) -> Array:
-        q = (_linear_values if tidy else _linear_values.fun)(features, weights, leaves)
-        return q if clip is None else jnp.clip(q, -clip, clip)
+    def ahead(self, block: Roots) -> Ahead | None:
+        if not (self._fits(block) and layout.grows_ahead(block.actions.shape[-1])):
+            return None
+        root, leaves, paths = self._grow(block)
+        return Slices((root, leaves), self._features.batch_axis), Slices((block.actions, paths))
 
-    def grow(states: State, actions: Array, steps: Array) -> tuple[Code, Array, Code, Paths]:
-        root, forest = plant(states, actions, steps)
-        leaves, paths = _unflatten(forest.expand()[:2], actions.shape)
-        if actions.ndim > 2:  # a block: its steps go first, so that each one's leaves lie together
+    def trees(self, block: Roots, ahead: Ahead | None, position: Int[Array, ""]) -> Trees:
+        """Of one step of the block."""
+        if ahead is not None:
+            (root, leaves), (actions, paths) = (part[position] for part in ahead)
+            return self._valued(Grown(root, leaves, paths), actions)
+        roots = take(block, position)
+        if self._fits(roots):
+            return self._valued(self._grow(roots), roots.actions)
+        return self._on_demand(roots)
+
+    @property
+    def _features(self) -> Features:
+        return self.experiment.q.features
+
+    def _fits(self, roots: Roots) -> bool:
+        shape = self.experiment.shape
+        return not shape.prunes and roots.actions.size * shape.leaves <= self.room
+
+    def _plant(self, roots: Roots) -> tuple[Code, Forest]:
+        experiment, env, model = self.experiment, self.experiment.env, self.experiment.model
+        batch, discount = roots.actions.shape, experiment.discount
+        flat = merge_axes((*roots, jnp.broadcast_to(discount, batch)), len(batch))
+        states, actions, streams, discount = flat
+        forest = Forest(
+            experiment.shape,
+            stepping(env) if model is None else partial(model.step, self.knowledge),
+            streams,
+            states,
+            actions,
+            discount,
+            tidy=experiment.rule.differentiates_target,
+            has_gaps=model is not None and model.has_gaps,
+            looped=model is None and layout.grows_in_a_loop(actions.size, *step_size(env)),
+        )
+        here = roots.states.observation if roots.observed else roots.states
+        return encode(experiment, here, batch, roots.observed), forest
+
+    def _grow(self, roots: Roots) -> Grown:
+        root, forest = self._plant(roots)
+        leaves, paths = _unflatten(forest.expand()[:2], roots.actions.shape)
+        if roots.actions.ndim > 2:  # a block's steps go first, so each one's leaves lie together
             leaves, paths = separately(jax.tree.map, lambda x: x.swapaxes(0, 1), (leaves, paths))
-        return root, actions, encode(experiment, leaves, paths.gain.shape, observed), paths
+        return Grown(root, encode(self.experiment, leaves, paths.gain.shape, roots.observed), paths)
 
-    def grown(root: Code, actions: Array, leaves: Code, paths: Paths) -> Trees:
+    def _valued(self, grown: Grown, actions: Array) -> Trees:
+        (root, leaves, paths), shape = grown, self.experiment.shape
+
         def target(weights: Weights, clip: Array | None = None) -> PerPair:
-            return paths.backup(leaf_values(weights, clip, leaves), shape, shape.depth - 1)[0]
+            return paths.backup(self._q(weights, clip, leaves), shape, shape.depth - 1)[0]
 
         return Trees(root, actions, target, paths.gain)
 
-    def on_demand(states: State, actions: Array, steps: Array) -> Trees:
-        (root, forest), pairs = plant(states, actions, steps), actions.shape
+    def _on_demand(self, roots: Roots) -> Trees:
+        (root, forest), pairs = self._plant(roots), roots.actions.shape
 
         def q(weights: Weights, clip: Array | None, leaves: State, batch: tuple[int, ...]) -> Array:
-            code = encode(experiment, _unflatten(leaves, pairs), (batch[0], *pairs), observed)
-            return leaf_values(weights, clip, code).reshape(-1, *batch)
+            leaves = _unflatten(leaves, pairs)
+            code = encode(self.experiment, leaves, (batch[0], *pairs), roots.observed)
+            return self._q(weights, clip, code).reshape(-1, *batch)
 
         def target(weights: Weights, clip: Array | None = None) -> PerPair:
-            most_leaves = max(room // actions.size, 1)
+            most_leaves = max(self.room // roots.actions.size, 1)
             return forest.targets(partial(q, weights, clip), most_leaves).reshape(pairs)
 
-        return Trees(root, actions, target, _unflatten(forest.root().paths.gain, pairs))
+        return Trees(root, roots.actions, target, _unflatten(forest.root().paths.gain, pairs))
 
-    lanes = pairs[1].shape[-1]
-    leaves = lanes * experiment.leaves_per_step
-    if leaves > room or shape.prunes:
-        return lambda position: on_demand(*take(roots, position))
-    if leaves * len(steps) > room or not layout.grows_ahead(lanes):
-        return lambda position: grown(*grow(*take(roots, position)))
-    block, step_axes = grow(*roots), (features.batch_axis, 0) * 2
-    return lambda position: grown(
-        *(take(part, position, axis) for part, axis in zip(block, step_axes, strict=True))
-    )
-
-
-def _addressed(experiment: Experiment, streams: Stream, purpose: int, steps: Array) -> Stream:
-    """A stream for each step and place in the batch: to draw the pair (0), or its tree (1)."""
-    return streams.fork(purpose).fork(jnp.arange(experiment.batch_size)[:, None]).fork(steps)
+    def _q(self, weights: Weights, clip: Array | None, leaves: Code) -> Array:
+        differentiated = self.experiment.rule.differentiates_target
+        values = _linear_values if differentiated else _linear_values.fun
+        q = values(self._features, weights, leaves)
+        return q if clip is None else jnp.clip(q, -clip, clip)
 
 
 @jax.custom_vjp

@@ -14,9 +14,11 @@ _LOG_COLUMNS = 6
 
 # Fitted on one 3 GHz AVX-512 core, in float32. They give the time within a factor of about 3.
 _NS_PER_STEP = 300  # shared by all lanes
-_NS_PER_NODE = 12
+_NS_PER_NODE, _NS_PER_NUMBER = 8, 1  # of its state
 _NS_PER_PRODUCT = 0.045
 COMPILE_SECONDS = 3
+# And on an H100, which is worth so many of those cores.
+_DEVICE_NS_PER_STEP, _DEVICE_CORES = 25_000, 150
 
 
 class Costs(NamedTuple):
@@ -25,9 +27,14 @@ class Costs(NamedTuple):
     leaf_bytes: int
     update_ns: float
 
-    def seconds(self, lanes: int, steps: int) -> float:
-        """On one CPU core."""
-        return 1e-9 * steps * (_NS_PER_STEP + lanes * self.update_ns)
+    @property
+    def least_bytes(self) -> int:
+        return self.shared_bytes + self.run_bytes
+
+    def seconds(self, lanes: int, steps: int, on_cpu: bool) -> float:
+        """On one CPU core, or one accelerator."""
+        fixed, cores = (_NS_PER_STEP, 1) if on_cpu else (_DEVICE_NS_PER_STEP, _DEVICE_CORES)
+        return 1e-9 * steps * (fixed + lanes * self.update_ns / cores)
 
 
 def estimate(experiment: Experiment) -> Costs:
@@ -53,11 +60,12 @@ def estimate(experiment: Experiment) -> Costs:
     multiplied = products * (batch * (shape.evaluations + 3) + played)
     multiplied += model_products * (batch * shape.nodes + 24)
     nodes = batch * shape.nodes + played + 2
+    node_ns = _NS_PER_NODE + _NS_PER_NUMBER * state
     leaf_bytes = 3 * pair + number * (32 + 2 * seen + (products + model_products) // 8)
     return Costs(
         shared_bytes=sum(x.nbytes for x in jax.tree.leaves(experiment) if eqx.is_array(x)),
         # A checkpoint holds a second copy while it is written.
         run_bytes=2 * kept + block + leaf_bytes * experiment.eval_episodes,
         leaf_bytes=leaf_bytes,
-        update_ns=number / 4 * (_NS_PER_NODE * nodes + _NS_PER_PRODUCT * multiplied),
+        update_ns=number / 4 * (node_ns * nodes + _NS_PER_PRODUCT * multiplied),
     )

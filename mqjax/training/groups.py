@@ -1,7 +1,9 @@
 """Runs that share one compilation, and how they are dealt into lanes."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from mqjax import backend, checks, layout, models, units
+from mqjax import backend, checks, devices, layout, units
 from mqjax.arrays import cast
 from mqjax.backend import Packed
 from mqjax.draws import Stream
@@ -23,7 +25,7 @@ from mqjax.training.experiment import Experiment
 class Group:
     """Run i is `experiment` with the dials `dials[which[i]]` and the draws of `streams[i]`.
 
-    `memory` bounds the bytes that all calls in flight hold together; see `backend.memory_budget`.
+    `memory` bounds the bytes that all calls in flight hold together; see `devices.memory_budget`.
     """
 
     def __init__(
@@ -49,21 +51,38 @@ class Group:
         self.paces: dict[tuple[Any, int], float] = {}  # steps a second, by device and lanes
 
         self.costs = costs.estimate(self.experiment)
-        budget = backend.memory_budget(memory)
-        if (needed := self.costs.shared_bytes + self.costs.run_bytes) > budget:
+        self.device = min(devices.choices(), key=partial(self._ranking, memory))
+        with jax.default_device(self.device):
+            self.slots, self.on_cpu = devices.slots(), backend.on_cpu()
+            self.layout = self._lay_out(devices.memory_budget(memory))
+
+    def _ranking(self, memory: int | None, device: Any) -> tuple[bool, float]:
+        """Few runs are faster on CPU cores, since a step on a GPU has a fixed cost."""
+        with jax.default_device(device):
+            lanes = math.ceil(self.runs / len(devices.slots()))
+            too_large = self.costs.least_bytes > devices.memory_budget(memory)
+            return too_large, self.costs.seconds(lanes, 1, backend.on_cpu())
+
+    def _lay_out(self, budget: int) -> layout.Layout:
+        if self.costs.least_bytes > budget:
             raise ValueError(
-                f"one run needs {units.size(needed)}, and each of the {len(backend.slots())} in "
-                f"flight may have {units.size(budget)}. "
+                f"one run needs {units.size(self.costs.least_bytes)}, and each of the "
+                f"{len(self.slots)} in flight may have {units.size(budget)}. "
                 "Lower buffer_size, bins or log_points, or raise memory."
             )
-        self.layout = layout.for_runs(
+        parts = self.experiment.q.features, self.experiment.model
+        return layout.for_runs(
             self.runs,
-            experiment.leaves_per_step,
-            experiment.q.features.is_wide or isinstance(experiment.model, models.Network),
+            self.experiment.leaves_per_step,
+            any(part.is_wide for part in parts if part is not None),
             run_bytes=self.costs.run_bytes,
             leaf_bytes=self.costs.leaf_bytes,
             budget=budget - self.costs.shared_bytes,
         )
+
+    def seconds(self, lanes: int, steps: int) -> float:
+        """An estimate for one chunk."""
+        return self.costs.seconds(lanes, steps, self.on_cpu)
 
     def peak_bytes(self, lanes: int) -> int:
         """About the most that one chunk holds."""
@@ -95,7 +114,7 @@ class Group:
         """The experiment without its dials, copied once to each device."""
         if (device := jax.default_device.value) not in self._on_device:
             bare = self.experiment.with_dials(jax.tree.map(lambda x: 0, self.experiment.dials()))
-            self._on_device[device] = jax.device_put(Packed.of(bare), device)
+            self._on_device[device] = devices.to_device(Packed.of(bare))
         return self._on_device[device]
 
 

@@ -14,11 +14,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PyTree
 
 from mqjax.arrays import take, where
+from mqjax.backend import as_kernel
 from mqjax.draws import Stream
 from mqjax.envs.base import State
 from mqjax.features.base import Weights
 from mqjax.sources import Logged, Replay
-from mqjax.sources.replay import Player
+from mqjax.sources.replay import Luck, Player
 from mqjax.training import batches, metrics, modelling
 from mqjax.training.experiment import Experiment
 from mqjax.training.metrics import QTable, Tally
@@ -60,6 +61,15 @@ class Progress(NamedTuple):
     log: dict[str, Array]  # each [log_points, lanes]
 
 
+class Block(NamedTuple):
+    """What can be known of some steps before the weights are."""
+
+    steps: Int[Array, " block"]
+    roots: batches.Roots
+    ahead: batches.Ahead | None
+    luck: Luck | None
+
+
 def init(lanes: Lanes) -> Progress:
     experiment, streams, _, _ = lanes
     features, weights = experiment.q.features, jnp.asarray(experiment.q.weights)
@@ -83,28 +93,43 @@ def init(lanes: Lanes) -> Progress:
 
 def advance(progress: Progress, lanes: Lanes, until: Int[Array, ""]) -> Progress:
     """Train up to any step. Going on from there gives the same results as never stopping."""
-    return lax.while_loop(lambda now: now.step < until, partial(_block, lanes, until), progress)
+
+    def block(now: Progress) -> Progress:
+        return as_kernel(_learn, lanes, now, as_kernel(_prepare, lanes, now), until)
+
+    return lax.while_loop(lambda now: now.step < until, block, progress)
 
 
 def run(lanes: Lanes) -> Progress:
     """Train from start to finish, as one `scan` over the blocks."""
-    block, blocks = partial(_block, lanes, lanes.experiment.steps), lanes.experiment.blocks
-    return lax.scan(lambda now, _: (block(now), None), init(lanes), length=blocks)[0]
+
+    def block(now: Progress, _: None) -> tuple[Progress, None]:
+        return _learn(lanes, now, _prepare(lanes, now), lanes.experiment.steps), None
+
+    return lax.scan(block, init(lanes), length=lanes.experiment.blocks)[0]
 
 
-def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
-    """Finish the block that is under way, or as much of it as comes before `until`."""
-    experiment, streams, _, room = lanes
-    env, source, features = experiment.env, experiment.source, experiment.q.features
+def _prepare(lanes: Lanes, progress: Progress) -> Block:
+    (experiment, streams, _, _), source = lanes, lanes.experiment.source
     first = progress.step - progress.step % experiment.block
     steps = first + jnp.arange(experiment.block, dtype=jnp.int32)
-    end = jnp.minimum(first + experiment.block, until)
-
-    learn, knowledge = streams.fork(Purpose.LEARN), progress.model and progress.model.knowledge
-    pairs = batches.draw(experiment, progress.learner.player, learn, steps)
-    trees_at = batches.prepare(experiment, pairs, knowledge, learn, steps, room)
+    roots = batches.draw(experiment, progress.learner.player, streams.fork(Purpose.LEARN), steps)
+    luck = None
     if isinstance(source, Replay):
-        luck = source.luck(env, streams.fork(Purpose.PLAY), steps, experiment.dtype)
+        luck = source.luck(experiment.env, streams.fork(Purpose.PLAY), steps, experiment.dtype)
+    return Block(steps, roots, _grower(lanes, progress).ahead(roots), luck)
+
+
+def _grower(lanes: Lanes, progress: Progress) -> batches.Grower:
+    return batches.Grower(lanes.experiment, progress.model and progress.model.knowledge, lanes.room)
+
+
+def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> Progress:
+    """Finish the block that is under way, or as much of it as comes before `until`."""
+    (experiment, streams, _, _), (steps, roots, ahead, luck) = lanes, block
+    env, source, features = experiment.env, experiment.source, experiment.q.features
+    first, end = steps[0], jnp.minimum(steps[-1] + 1, until)
+    trees_at = partial(_grower(lanes, progress).trees, roots, ahead)
 
     def one_step(step: Array, learner: Learner) -> Learner:
         weights, rule_state, player, tally = learner
@@ -140,7 +165,7 @@ def _block(lanes: Lanes, until: ArrayLike, progress: Progress) -> Progress:
     progress = lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
     if progress.model is None or isinstance(source, Logged):
         return progress
-    lesson = progress.learner.player, pairs, streams.fork(Purpose.MODEL), steps
+    lesson = progress.learner.player, roots[:2], streams.fork(Purpose.MODEL), steps
     # A loop of one turn or none, where `cond` would copy the model's tables.
     turns = (progress.step > steps[-1]).astype(jnp.int32)
     refit = lambda _, model: modelling.after_block(experiment, model, *lesson)  # noqa: E731

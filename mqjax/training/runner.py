@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mqjax import backend, checks, workers
+from mqjax import backend, checks, devices, workers
 from mqjax.arrays import as_jax, cast
+from mqjax.backend import Packed
 from mqjax.draws import Stream, as_keys
 from mqjax.q_functions import TrainableQ
 from mqjax.training import loop
@@ -28,9 +29,18 @@ def _init(shared: backend.Packed, own: Own) -> loop.Progress:
     return loop.init(joined(shared.unpacked(), own))
 
 
-@partial(backend.Compiled, donate_first=True)
+@partial(backend.Compiled, donate_first=True, whole=False)
 def _advance(progress: loop.Progress, shared: backend.Packed, own: Own, until: Array) -> Any:
     return loop.advance(progress, joined(shared.unpacked(), own), until)
+
+
+@lru_cache
+def _compile_side_by_side(device: Any, structure: Any, *arrays: jax.core.ShapedArray) -> None:
+    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in arrays)
+    lanes = structure.unflatten(shapes).unpacked()
+    init = _init.lowered(*lanes)
+    advance = partial(_advance.lowered, init.out_info, *lanes, np.int32(0))
+    workers.run_short([lambda: advance().compile(), init.compile])
 
 
 class Run(eqx.Module):
@@ -57,17 +67,20 @@ class Training:
         self, group: Group, chunk: Int[np.ndarray, " lanes"], saved: Snapshot | None = None
     ) -> None:
         self._group, self._lanes = group, (group.shared(), group.own(chunk))
+        self._kind = jax.default_device.value, len(chunk)
+        if self._kind not in group.paces:
+            arrays, structure = jax.tree.flatten(Packed.of(self._lanes))
+            _compile_side_by_side(self._kind[0], structure, *map(jax.typeof, arrays))
         self._progress, self.seconds, self.step = _init(*self._lanes), 0.0, 0
         if saved is not None:
             structure = jax.tree.structure(self._progress)
-            self._progress = backend.to_device(jax.tree.unflatten(structure, saved.arrays))
+            self._progress = devices.to_device(jax.tree.unflatten(structure, saved.arrays))
             self.seconds, self.step = saved.seconds, int(self._progress.step)
-        self._kind = jax.default_device.value, len(chunk)
         if self._kind not in group.paces:
             # No steps: this call only compiles, so that the clock leaves that out.
             self._advance(self.step)
             # Start well short, since the estimate knows nothing of a user's environment.
-            group.paces.setdefault(self._kind, 0.1 / group.costs.seconds(len(chunk), 1))
+            group.paces.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
 
     def pieces(self) -> Iterator[int]:
         """Train to the end, yielding the number of steps in each piece."""
@@ -87,10 +100,10 @@ class Training:
     def snapshot(self) -> Snapshot:
         return Snapshot(jax.device_get(jax.tree.leaves(self._progress)), self.seconds)
 
-    def results(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def results(self) -> tuple[Any, dict[str, Any]]:
         """The weights and the log, with the lanes first."""
-        arrays = jax.device_get((self._progress.learner.weights, self._progress.log))
-        return jax.tree.map(lambda x: np.moveaxis(x, -1, 0), arrays)
+        arrays, xp = (self._progress.learner.weights, self._progress.log), devices.numpy()
+        return jax.tree.map(lambda x: xp.moveaxis(xp.asarray(x), -1, 0), arrays)
 
 
 def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
@@ -106,16 +119,16 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
     streams = streams if traced else jax.device_get(streams)
     group = Group(experiment, [experiment.dials()], np.zeros(keys.size, int), streams)
     chunks = group.deal(np.arange(keys.size))
-    weights, log = jax.tree.map(
-        lambda x: x.reshape(chunks.size, -1)[: keys.size].reshape(*keys.shape, -1),
-        (_in_one_scan if traced else _on_every_core)(group, chunks),
-    )
 
     def for_each_key(x: Any) -> Any:
         xp: Any = jnp if traced else np  # NumPy's is a view, so a table of features is not copied
         return xp.broadcast_to(x, keys.shape + x.shape) if eqx.is_array(x) else x
 
     with precision(experiment.dtype):
+        weights, log = jax.tree.map(
+            lambda x: x.reshape(chunks.size, -1)[: keys.size].reshape(*keys.shape, -1),
+            (_in_one_scan if traced else _on_every_core)(group, chunks),
+        )
         q = jax.tree.map(
             for_each_key, cast(experiment.q.with_weights(experiment.q.weights), experiment.dtype)
         )
@@ -131,7 +144,9 @@ def _on_every_core(group: Group, chunks: np.ndarray) -> Any:
             yield from training.pieces()
             return training.results()
 
-    return jax.tree.map(lambda *xs: np.stack(xs), *workers.run_long(list(map(job, chunks))))
+    ends = workers.run_long([(group.slots, job(chunk)) for chunk in chunks])
+    stack = np.stack if group.on_cpu else jnp.stack
+    return jax.tree.map(lambda *parts: stack(parts), *ends)
 
 
 def _in_one_scan(group: Group, chunks: np.ndarray) -> Any:
