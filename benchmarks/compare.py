@@ -55,9 +55,12 @@ ROWS = {
     "L4": Row("acrobot", 4, 4, seeds=16, steps=1000),
     "L5": Row("acrobot", 4, 1, seeds=16, steps=5000),
 }
-GPU_ROWS = {
-    "G1": Row("cartpole", 2, 4, seeds=4096, steps=2000),
-    "G2": Row("acrobot", 4, 4, seeds=4096, steps=200),
+GPU_ROWS = {  # rows from above, with enough work to fill a GPU
+    "G1": ROWS["L1"]._replace(seeds=4096),
+    "G2": ROWS["L4"]._replace(seeds=4096),
+    "G3": ROWS["T1"]._replace(roots=2**20),
+    "G4": ROWS["T3"]._replace(roots=2**18),
+    "G5": ROWS["T4"]._replace(roots=2**13),
 }
 DQN_ROWS = {"D1": (1, 5000), "D2": (16, 2000)}  # seeds and steps
 
@@ -85,7 +88,7 @@ def training_calls(row, peers):
     keys = jax.random.split(jax.random.key(0), row.seeds)
     size = row.depth, row.seeds, row.steps
     calls = {name: PEERS[name].make_train(row.task, *size) for name in peers}
-    return calls | {"mqjax": lambda: mq.train(keys, experiment).q.weights}
+    return calls | {"mqjax": lambda: mq.train(keys, experiment)}
 
 
 def check_targets(calls):
@@ -100,16 +103,26 @@ def check_training(row, peers, calls):
     """The draws differ, so compare the targets, and then what was learned, over the seeds."""
     check_targets(target_calls(row._replace(roots=256), peers))
     results = {name: jax.device_get(call()) for name, call in calls.items()}
-    norms = np.linalg.norm(results["mqjax"].reshape(row.seeds, -1), axis=1)
-    if "plain" in results:
-        theirs = np.linalg.norm(results["plain"].reshape(row.seeds, -1), axis=1)
-        assert abs(np.median(theirs) / np.median(norms) - 1) < 0.15, "plain learns other weights"
+    run = results.pop("mqjax")
+    for name, result in results.items():
+        if name == "numba":  # it reports returns, and the others weights
+            theirs, ours = np.nanmean(result), np.nanmean(run.metrics["episode_return"])
+        else:
+            weights = np.moveaxis(result, -1, 0) if name == "lanes" else result
+            theirs, ours = (
+                np.median(np.linalg.norm(w, axis=(1, 2))) for w in (weights, run.q.weights)
+            )
+        assert abs(theirs / ours - 1) < 0.15, f"{name} learns {theirs:.4g}, and mqjax {ours:.4g}"
 
 
 def cells(times, units, peers):
     ours = times["mqjax"]
-    others = (f"{1e9 * times[peer] / units:,.0f} ({times[peer] / ours:.1f}×)" for peer in peers)
-    return f"{1e9 * ours / units:,.1f}", *others
+    others = (f"{rounded(times[peer] / units)} ({times[peer] / ours:.1f}×)" for peer in peers)
+    return rounded(ours / units), *others
+
+
+def rounded(seconds):
+    return f"{1e9 * seconds:,.0f}" if seconds >= 1e-7 else f"{1e9 * seconds:.3g}"
 
 
 def main():

@@ -35,7 +35,7 @@ def _advance(progress: loop.Progress, shared: backend.Packed, own: Own, until: A
 
 
 @lru_cache
-def _compile_side_by_side(device: Any, structure: Any, *arrays: jax.core.ShapedArray) -> None:
+def compile_side_by_side(device: Any, structure: Any, *arrays: jax.core.ShapedArray) -> None:
     shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in arrays)
     lanes = structure.unflatten(shapes).unpacked()
     init = _init.lowered(*lanes)
@@ -70,7 +70,7 @@ class Training:
         self._kind = jax.default_device.value, len(chunk)
         if self._kind not in group.paces:
             arrays, structure = jax.tree.flatten(Packed.of(self._lanes))
-            _compile_side_by_side(self._kind[0], structure, *map(jax.typeof, arrays))
+            compile_side_by_side(self._kind[0], structure, *map(jax.typeof, arrays))
         self._progress, self.seconds, self.step = _init(*self._lanes), 0.0, 0
         if saved is not None:
             structure = jax.tree.structure(self._progress)
