@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # Up to here, one select per row beats a gather, which CPUs do an element at a time.
 FEW_ROWS = 16
+_ONE_THREAD = 256  # rows up to which a window, one thread's work on a GPU, beats a reduction
 _RANKED_IN_PAIRS = 128  # rows up to which comparing every pair, in vectors, beats sorting
 
 
@@ -46,7 +47,7 @@ def sum_over_rows(array: Array) -> Array:
 def _over_rows(array: Array, initial: float, operation: Callable[..., Array]) -> Array:
     if len(array) == 1:
         return array[0]
-    if not on_cpu():  # where a window would be one thread's work
+    if not on_cpu() and len(array) > _ONE_THREAD:
         return lax.reduce(array, np.array(initial, array.dtype), operation, [0])
     window = (len(array),) + (1,) * (array.ndim - 1)
     return lax.reduce_window(

@@ -6,7 +6,6 @@ from itertools import cycle, islice
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 import psutil
 
 from mqjax.backend import is_tracing, on_cpu
@@ -55,8 +54,3 @@ def memory_budget(total: int | None) -> int:
 def to_device(arrays: T) -> T:
     """Copy to the default device without committing to it, so that results can go anywhere."""
     return jax.device_put(jax.device_get(arrays))
-
-
-def numpy() -> Any:
-    """For shuffling results where they lie. On CPU, NumPy's arrays are views of JAX's."""
-    return np if on_cpu() else jax.numpy

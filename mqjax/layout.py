@@ -1,6 +1,7 @@
 """How much work goes side by side, by backend. These sizes set speed and memory, never a draw."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mqjax import backend, devices
@@ -46,11 +47,11 @@ def grows_in_a_loop(roots: int, operations: int, numbers: int) -> bool:
 
 
 def for_roots(
-    roots: int, leaves: int, evaluations: int, wide: bool, numbers: int
+    roots: int, leaves: int, evaluations: int, wide: bool, numbers: Callable[[], int]
 ) -> tuple[int, Layout]:
     """Cut a batch of trees into a number of shares, one per core, and those into chunks."""
     if not backend.on_cpu():
-        room = _room(numbers)
+        room = _room(numbers())
         return 1, Layout(_even(roots, room // leaves), room)
     work = roots * evaluations * (_VECTOR if wide else 1)
     worth = min(roots, work // _WORTH_A_THREAD)

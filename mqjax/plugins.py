@@ -3,11 +3,12 @@
 import ast
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
 import sysconfig
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -132,11 +133,24 @@ def _sources(module: ModuleType, found: dict[str, str]) -> dict[str, str]:
             base = importlib.util.resolve_name(base, module.__package__)
             names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
         for name in names:
-            file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
-            is_own = file.suffix == ".py" and not any(map(file.is_relative_to, _INSTALLED))
-            if is_own and name not in found:
+            if name not in found and _is_own(name):
                 _sources(sys.modules[name], found)
     return found
+
+
+def _is_own(name: str) -> bool:
+    """Whether a module is the user's. Packages may be installed in any folder on the path."""
+    file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    if file.suffix != ".py" or any(map(file.is_relative_to, _INSTALLED)):
+        return False
+    return not any(file in _installed_in(folder) for folder in file.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> set[Any]:
+    """Only an installer writes a RECORD. Of an editable package it lists no sources."""
+    packages = importlib.metadata.distributions(path=[str(folder)])
+    return {file.locate() for p in packages if p.read_text("RECORD") for file in p.files or ()}
 
 
 @lru_cache(maxsize=64)

@@ -117,7 +117,7 @@ class Request(NamedTuple):
     def _layout(self) -> tuple[int, int, Layout]:
         wide = isinstance(self.q, TrainableQ) and self.q.features.is_wide
         tree, roots = self.lookahead.shape(self.env), self.actions.size
-        numbers = numbers_per_leaf(self.env, self.q, self.states, roots)
+        numbers = partial(numbers_per_leaf, self.env, self.q, self.states, roots)
         shares, shape = layout.for_roots(roots, tree.leaves, tree.evaluations, wide, numbers)
         return shares, -(-roots // (shares * shape.lanes)), shape
 

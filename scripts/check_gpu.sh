@@ -32,9 +32,12 @@ step() {
 }
 step versions python -m pip list
 # Tests start child processes, which need some of the GPU's memory too.
-step tests env XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -q
-step compare python benchmarks/compare.py --peers plain lanes
-step compare_large python benchmarks/compare.py G1 G2 --peers plain
+tests=(env XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -q)
+step tests "${tests[@]}"
+# By default their small runs stay on the CPU.
+step tests_on_gpu env JAX_DEFAULT_DEVICE=gpu "${tests[@]}"
+step compare_large python benchmarks/compare.py G1 G2 G3 G4 G5 --peers plain
+step compare python benchmarks/compare.py --peers plain
 step wide python benchmarks/wide.py
 if [[ $failed ]]; then
     echo "Failed:$failed. The output is in $out." >&2

@@ -31,6 +31,13 @@ def quick_compilation():
 
 
 @pytest.fixture
+def cluster_environment(monkeypatch):
+    """These tasks ask for no GPU, and submitting adds to the path."""
+    monkeypatch.delenv("JAX_DEFAULT_DEVICE", raising=False)
+    monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+
+
+@pytest.fixture
 def compilations():
     """A list that gains an entry whenever XLA compiles."""
     seen = []

@@ -41,12 +41,13 @@ def on_both(function):
     "settings",
     [
         WIDE,
+        WIDE | {"bins": 3},
         WIDE | {"rule": "greedy-gq", "batch_size": 2},
         {"problem": "MountainCar-v0", "features": "tile"},
         {"problem": "star", "breadth": 2},
         {"problem": "cartpole", "features": "network", "hidden_units": 16, "batch_size": 16},
     ],
-    ids=["wide", "wide-gradient", "sparse", "finite", "network"],
+    ids=["wide", "middling", "wide-gradient", "sparse", "finite", "network"],
 )
 def test_training_agrees(settings):
     experiment = mq.experiment(settings | SHORT)

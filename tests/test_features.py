@@ -61,7 +61,7 @@ def function_case(size, of_action):
     mix, acrobot = RNG.normal(size=(3, size, 6)), mq.envs.make("Acrobot-v1")
 
     def function(observation, action=0):
-        return jnp.tanh(jnp.asarray(mix)[action] @ observation)
+        return jnp.tanh(jnp.matmul(jnp.asarray(mix)[action], observation, precision="highest"))
 
     return (
         mq.features.Function(function, acrobot, of_action=of_action),

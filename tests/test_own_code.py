@@ -122,6 +122,21 @@ def test_an_edit_gets_new_results_even_in_one_process(file):
     assert learned() == pytest.approx(3 * before, rel=1e-3)
 
 
+def test_a_package_installed_beside_the_users_code_is_not_part_of_it():
+    def ids():
+        return mq.plan({"problem": "mine:make"}).grid.configs.keys()
+
+    Path("vendor-1.dist-info").mkdir()
+    Path("vendor-1.dist-info/RECORD").write_text("vendor.py,,\n")
+    Path("vendor.py").write_text("LOADS = globals().get('LOADS', 0) + 1")
+    Path("mine.py").write_text(MODULE + "import vendor")
+    before = ids()
+    Path("vendor.py").write_text(Path("vendor.py").read_text() + "  # upgraded")
+    assert ids() == before
+    Path("prices.py").write_text(Path("prices.py").read_text() + "  # edited")
+    assert ids() != before and sys.modules.pop("vendor").LOADS == 1
+
+
 @pytest.mark.parametrize(
     "part",
     [
@@ -157,8 +172,7 @@ def test_a_report_runs_no_code_that_stored_results_name():
     assert main(["report", "o"]) == 0 and "finite" not in sys.modules
 
 
-def test_cluster_tasks_find_the_module(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", "")
+def test_cluster_tasks_find_the_module(cluster_environment):
     flags = ["--slurm", "--slurm-option=cluster=local", "--seeds=1", "--out=o"]
     assert main(["sweep", "--problem=mine:make", *flags]) == 0
     np.testing.assert_allclose(only_weights("o"), [[9], [10]], atol=0.02)

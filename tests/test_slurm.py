@@ -11,6 +11,8 @@ from processes import assert_same_results, ending, sweeping, wait_until
 
 import mqjax as mq
 
+pytestmark = pytest.mark.usefixtures("cluster_environment")
+
 # Only when asked for: these tests must not queue jobs on a cluster that happens to be there.
 REAL = bool(os.environ.get("MQJAX_TEST_SLURM")) and shutil.which("sbatch")
 CLUSTERS = [

@@ -25,6 +25,7 @@ from mqjax.features.box import Coordinates, OverBox
 Factor = Float[Array, "entries *batch"]
 
 _NARROW = 256  # features up to which many lanes of weights fit a core's cache
+_ONE_THREAD = 64  # features up to which one of an accelerator's threads should sum them all
 _UNROLLED = 16  # terms that one loop can sum from registers
 _VECTOR = 32  # a wide map's last factor is at least this long, to fill the vector unit
 
@@ -74,13 +75,13 @@ class ProductFeatures(OverBox):
 
     def values(self, weights: Weights, code: Code) -> Float[Array, "A *batch"]:
         shaped = weights.reshape(len(weights), *self.working_shape, -1)
+        if not on_cpu() and self.size > _ONE_THREAD:
+            return _by_matrix_product(shaped, code if self.is_wide else _halves(code))
         if not self.is_wide:
             terms = spread(shaped, code[0].ndim - 1)
             for factor in code:
                 terms = total(terms[:, i] * entry for i, entry in enumerate(factor))
             return terms
-        if not on_cpu():
-            return _by_matrix_product(shaped, code)
         *leading, last = code
         axes = range(1, len(code) + 1)
         terms = jnp.moveaxis(spread(shaped, last.ndim - 1), axes, range(-len(code), 0))
@@ -112,13 +113,21 @@ class ProductFeatures(OverBox):
         return separately(lambda: self.values(row[None], code))[0], add
 
 
-def _by_matrix_product(weights: Weights, code: Code) -> Float[Array, "A *batch"]:
+def _by_matrix_product(weights: Weights, vectors: list[Array]) -> Float[Array, "A *batch"]:
     """For accelerators. The precision is spelled out, since a GPU would round to 10 bits."""
-    *leading, last = (x.reshape(-1, weights.shape[-1], x.shape[-1]) for x in code)
-    terms = jnp.einsum("a...kl,nlk->a...nl", weights, last, precision="highest")
+    *leading, last = (x.reshape(-1, weights.shape[-1], x.shape[-1]) for x in vectors)
+    weights = weights.reshape(len(weights), -1, last.shape[-1], weights.shape[-1])
+    # As [lanes, A, leading entries, batch]: of the orders tried, this was the fastest.
+    terms = lax.dot_general(weights, last, (([2], [2]), ([3], [1])), precision="highest")
     if leading:
-        terms = (terms * _outer_of_last(leading)).sum(range(1, len(code)))
-    return terms.reshape(-1, *code[0].shape[:-1])
+        terms *= _outer_of_last(leading).reshape(-1, *last.shape[:2]).transpose(2, 0, 1)[:, None]
+    return terms.sum(2).transpose(1, 2, 0).reshape(-1, *vectors[0].shape[:-1])
+
+
+def _halves(factors: list[Factor]) -> list[Array]:
+    """Two vectors, with the batch first, that have the same outer product."""
+    halves = filter(None, (factors[: len(factors) // 2], factors[len(factors) // 2 :]))
+    return [jnp.moveaxis(outer(half).reshape(-1, *half[0].shape[1:]), 0, -1) for half in halves]
 
 
 def _taken_in_lanes(weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:

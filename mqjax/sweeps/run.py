@@ -136,7 +136,7 @@ def _restore(task: Task) -> Snapshot | None:
 
 def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndarray]:
     experiment, count = task.group.experiment, len(task.ids)
-    weights, log = jax.tree.map(lambda x: np.asarray(x)[:count], training.results())
+    weights, log = jax.tree.map(lambda x: x[:count], training.results())
     steps = np.tile(experiment.logged_steps, (count, 1))
     columns = log | {
         "step": steps,

@@ -1,5 +1,6 @@
 """Drive the pure loop: in pieces that can be stopped and resumed, or inside a caller's trace."""
 
+import math
 import time
 from collections.abc import Generator, Iterator
 from functools import lru_cache, partial
@@ -22,6 +23,8 @@ from mqjax.training.experiment import Experiment
 from mqjax.training.groups import Group, Own, joined, precision
 
 _PIECE_SECONDS = 0.5  # signals, progress and checkpoints come only between compiled calls
+
+End = tuple[Array, dict[str, Array]]  # the weights and the log
 
 
 @backend.Compiled
@@ -100,10 +103,13 @@ class Training:
     def snapshot(self) -> Snapshot:
         return Snapshot(jax.device_get(jax.tree.leaves(self._progress)), self.seconds)
 
-    def results(self) -> tuple[Any, dict[str, Any]]:
+    @property
+    def end(self) -> End:
+        return self._progress.learner.weights, self._progress.log
+
+    def results(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The weights and the log, with the lanes first."""
-        arrays, xp = (self._progress.learner.weights, self._progress.log), devices.numpy()
-        return jax.tree.map(lambda x: xp.moveaxis(xp.asarray(x), -1, 0), arrays)
+        return jax.tree.map(lambda x: np.moveaxis(x, -1, 0), jax.device_get(self.end))
 
 
 def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
@@ -125,10 +131,7 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
         return xp.broadcast_to(x, keys.shape + x.shape) if eqx.is_array(x) else x
 
     with precision(experiment.dtype):
-        weights, log = jax.tree.map(
-            lambda x: x.reshape(chunks.size, -1)[: keys.size].reshape(*keys.shape, -1),
-            (_in_one_scan if traced else _on_every_core)(group, chunks),
-        )
+        weights, log = (_in_one_scan if traced else _on_every_core)(group, chunks, keys.shape)
         q = jax.tree.map(
             for_each_key, cast(experiment.q.with_weights(experiment.q.weights), experiment.dtype)
         )
@@ -137,21 +140,37 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
     return Run(eqx.tree_at(lambda q: q.weights, q, weights), log)
 
 
-def _on_every_core(group: Group, chunks: np.ndarray) -> Any:
-    def job(chunk: np.ndarray) -> Generator[int, None, Any]:
+def _on_every_core(group: Group, chunks: np.ndarray, shape: tuple[int, ...]) -> End:
+    def job(chunk: np.ndarray) -> Generator[int, None, End]:
         with precision(group.experiment.dtype):
             training = Training(group, chunk)
             yield from training.pieces()
-            return training.results()
+            return training.end
 
     ends = workers.run_long([(group.slots, job(chunk)) for chunk in chunks])
-    stack = np.stack if group.on_cpu else jnp.stack
-    return jax.tree.map(lambda *parts: stack(parts), *ends)
+    if group.on_cpu:  # where there may be thousands of chunks
+        return _by_key(jax.tree.map(lambda *parts: np.stack(parts), *ends), shape)
+    return _by_key_on_device(ends, shape)
 
 
-def _in_one_scan(group: Group, chunks: np.ndarray) -> Any:
-    def train_chunk(chunk: Array) -> Any:
+def _in_one_scan(group: Group, chunks: np.ndarray, shape: tuple[int, ...]) -> End:
+    def train_chunk(chunk: Array) -> End:
         end = loop.run(as_jax(group.lanes(chunk)))
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (end.learner.weights, end.log))
+        return end.learner.weights, end.log
 
-    return lax.map(train_chunk, chunks)
+    return _by_key(lax.map(train_chunk, chunks), shape)
+
+
+def _by_key(ends: End, shape: tuple[int, ...]) -> End:
+    """From [chunks, ..., lanes] to [*shape, numbers], without the spare lanes."""
+
+    def one(x: Array) -> Array:
+        runs = x.reshape(len(x), -1, x.shape[-1]).swapaxes(1, 2).reshape(len(x) * x.shape[-1], -1)
+        return runs[: math.prod(shape)].reshape(*shape, -1)
+
+    return jax.tree.map(one, ends)
+
+
+@partial(jax.jit, static_argnums=1)
+def _by_key_on_device(ends: list[End], shape: tuple[int, ...]) -> End:
+    return _by_key(jax.tree.map(lambda *parts: jnp.stack(parts), *ends), shape)
