@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import mqjax as mq
-from mqjax import devices
+from mqjax import backend, devices
 from mqjax.training import runner
 
 SETTINGS = {"problem": "star", "learning_rate": np.geomspace(1e-3, 0.1, 20), "seeds": 500}
@@ -39,7 +39,8 @@ def measure(steps):
 
         return call
 
-    runner._init, runner._advance = timed(runner._init), timed(runner._advance)
+    backend.Compiled.__call__ = timed(backend.Compiled.__call__)
+    runner.compile_side_by_side = timed(runner.compile_side_by_side)
     with tempfile.TemporaryDirectory() as out:
         marks = [time.perf_counter()]
         for stage in mq.sweep, mq.sweep, lambda _, out: mq.load(out):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mqjax import layout
-from mqjax.arrays import Slices, cast, merge_axes, over, take
+from mqjax.arrays import Slices, cast, merge_axes, over
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import State, if_random, step_size, widened
@@ -82,7 +82,7 @@ class Grown(NamedTuple):
     paths: Paths
 
 
-Ahead = tuple[Slices, Slices]
+Ahead = Slices | tuple[Slices, Slices]  # a block's roots, or its grown trees
 
 
 def draw(experiment: Experiment, player: Any, streams: Stream, steps: Array) -> Roots:
@@ -113,18 +113,18 @@ class Grower(NamedTuple):
     knowledge: Knowledge
     room: int
 
-    def ahead(self, block: Roots) -> Ahead | None:
+    def ahead(self, block: Roots) -> Ahead:
         if not (self._fits(block) and layout.grows_ahead(block.actions.shape[-1])):
-            return None
+            return Slices(block)
         root, leaves, paths = self._grow(block)
         return Slices((root, leaves), self._features.batch_axis), Slices((block.actions, paths))
 
-    def trees(self, block: Roots, ahead: Ahead | None, position: Int[Array, ""]) -> Trees:
+    def trees(self, ahead: Ahead, position: Int[Array, ""]) -> Trees:
         """Of one step of the block."""
-        if ahead is not None:
+        if not isinstance(ahead, Slices):
             (root, leaves), (actions, paths) = (part[position] for part in ahead)
             return self._valued(Grown(root, leaves, paths), actions)
-        roots = take(block, position)
+        roots = ahead[position]
         if self._fits(roots):
             return self._valued(self._grow(roots), roots.actions)
         return self._on_demand(roots)

@@ -13,13 +13,14 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PyTree
 
-from mqjax.arrays import take, where
+from mqjax.arrays import Slices, where
 from mqjax.backend import as_kernel
 from mqjax.draws import Stream
 from mqjax.envs.base import State
 from mqjax.features.base import Weights
+from mqjax.models.base import Steps
 from mqjax.sources import Logged, Replay
-from mqjax.sources.replay import Luck, Player
+from mqjax.sources.replay import Player
 from mqjax.training import batches, metrics, modelling
 from mqjax.training.experiment import Experiment
 from mqjax.training.metrics import QTable, Tally
@@ -65,9 +66,9 @@ class Block(NamedTuple):
     """What can be known of some steps before the weights are."""
 
     steps: Int[Array, " block"]
-    roots: batches.Roots
-    ahead: batches.Ahead | None
-    luck: Luck | None
+    ahead: batches.Ahead
+    luck: Slices | None
+    real: Steps | None  # the roots' own steps, for a model to learn from
 
 
 def init(lanes: Lanes) -> Progress:
@@ -116,8 +117,10 @@ def _prepare(lanes: Lanes, progress: Progress) -> Block:
     roots = batches.draw(experiment, progress.learner.player, streams.fork(Purpose.LEARN), steps)
     luck = None
     if isinstance(source, Replay):
-        luck = source.luck(experiment.env, streams.fork(Purpose.PLAY), steps, experiment.dtype)
-    return Block(steps, roots, _grower(lanes, progress).ahead(roots), luck)
+        play = streams.fork(Purpose.PLAY)
+        luck = Slices(source.luck(experiment.env, play, steps, experiment.dtype))
+    real = progress.model and (roots.states, roots.actions)
+    return Block(steps, _grower(lanes, progress).ahead(roots), luck, real)
 
 
 def _grower(lanes: Lanes, progress: Progress) -> batches.Grower:
@@ -126,18 +129,18 @@ def _grower(lanes: Lanes, progress: Progress) -> batches.Grower:
 
 def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> Progress:
     """Finish the block that is under way, or as much of it as comes before `until`."""
-    (experiment, streams, _, _), (steps, roots, ahead, luck) = lanes, block
+    (experiment, streams, _, _), (steps, ahead, luck, real) = lanes, block
     env, source, features = experiment.env, experiment.source, experiment.q.features
     first, end = steps[0], jnp.minimum(steps[-1] + 1, until)
-    trees_at = partial(_grower(lanes, progress).trees, roots, ahead)
+    trees_at = partial(_grower(lanes, progress).trees, ahead)
 
     def one_step(step: Array, learner: Learner) -> Learner:
         weights, rule_state, player, tally = learner
         batch = batches.Batch(features, trees_at(step - first), weights)
         tally = tally.after_update(batch, weights)
         weights, rule_state = experiment.rule.update(weights, rule_state, batch, step)
-        if isinstance(source, Replay) and player is not None:
-            now, limit = take(luck, step - first), experiment.time_limit
+        if isinstance(source, Replay) and player is not None and luck is not None:
+            now, limit = luck[step - first], experiment.time_limit
             q = _for_acting(experiment, weights, player.state, now.explores)
             player, ended, score = source.play(env, player, q, now, step, limit)
             tally = tally.after_play(ended, score)
@@ -163,9 +166,9 @@ def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> 
         )
 
     progress = lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
-    if progress.model is None or isinstance(source, Logged):
+    if real is None or isinstance(source, Logged):
         return progress
-    lesson = progress.learner.player, roots[:2], streams.fork(Purpose.MODEL), steps
+    lesson = progress.learner.player, real, streams.fork(Purpose.MODEL), steps
     # A loop of one turn or none, where `cond` would copy the model's tables.
     turns = (progress.step > steps[-1]).astype(jnp.int32)
     refit = lambda _, model: modelling.after_block(experiment, model, *lesson)  # noqa: E731
