@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +42,18 @@ def test_operations_that_need_the_runtime_still_run():
 def test_a_kernel_may_have_a_parameter_that_the_compiler_finds_unused():
     call = backend.Compiled(lambda x, y: x + (y & 0))
     assert call(np.int32(1), np.int32(2)) == 1
+
+
+class SortedStart(mq.envs.CartPole):
+    def reset(self, key):
+        return mq.envs.CartPoleState(*jnp.sort(jax.random.uniform(key, (3,))) / 20, jnp.zeros(()))
+
+
+def test_a_kernel_may_take_constants_from_a_stage_that_is_not_one(quick_compilation):
+    settings = {"problem": "cartpole", "steps": 50, "block": 1}
+    experiment = eqx.tree_at(lambda e: e.env, mq.experiment(settings), SortedStart())
+    direct, traced = (f(jax.random.key(0), experiment) for f in (mq.train, jax.jit(mq.train)))
+    np.testing.assert_allclose(direct.q.weights, traced.q.weights, rtol=1e-5)
 
 
 @pytest.mark.parametrize("size", [0, 1, 5000])

@@ -39,6 +39,7 @@ def _advance(progress: loop.Progress, shared: backend.Packed, own: Own, until: A
 
 @lru_cache
 def compile_side_by_side(device: Any, structure: Any, *arrays: jax.core.ShapedArray) -> None:
+    """Compile `_init` while `_advance` is being traced, once for each shape of chunk and device."""
     shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in arrays)
     lanes = structure.unflatten(shapes).unpacked()
     init = _init.lowered(*lanes)
