@@ -41,13 +41,12 @@ def on_both(function):
     "settings",
     [
         WIDE,
-        WIDE | {"bins": 3},
         WIDE | {"rule": "greedy-gq", "batch_size": 2},
         {"problem": "MountainCar-v0", "features": "tile"},
         {"problem": "star", "breadth": 2},
         {"problem": "cartpole", "features": "network", "hidden_units": 16, "batch_size": 16},
     ],
-    ids=["wide", "middling", "wide-gradient", "sparse", "finite", "network"],
+    ids=["wide", "wide-gradient", "sparse", "finite", "network"],
 )
 def test_training_agrees(settings):
     experiment = mq.experiment(settings | SHORT)
@@ -65,9 +64,10 @@ def test_training_agrees_inside_a_callers_vmap():
         np.testing.assert_allclose(mapped, mq.train(keys, experiment).q.weights, atol=1e-5)
 
 
-def test_targets_and_evaluation_agree():
+@pytest.mark.parametrize("bins", [3, 5], ids=["narrow", "wide"])
+def test_targets_and_evaluation_agree(bins):
     env = mq.envs.CartPole()
-    features = mq.features.Gaussian(env.low, env.high, 5)
+    features = mq.features.Gaussian(env.low, env.high, bins)
     weights = np.random.default_rng(0).normal(size=(3, 2, features.size)).astype(np.float32)
     each = [mq.LinearQ(features, w) for w in weights]
     runs = jax.tree.map(lambda *parts: np.stack(parts), *each)

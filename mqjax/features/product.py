@@ -25,7 +25,7 @@ from mqjax.features.box import Coordinates, OverBox
 Factor = Float[Array, "entries *batch"]
 
 _NARROW = 256  # features up to which many lanes of weights fit a core's cache
-_ONE_THREAD = 64  # features up to which one of an accelerator's threads should sum them all
+_ONE_THREAD = 64  # shared features up to which one of an accelerator's threads sums them
 _UNROLLED = 16  # terms that one loop can sum from registers
 _VECTOR = 32  # a wide map's last factor is at least this long, to fill the vector unit
 
@@ -75,7 +75,8 @@ class ProductFeatures(OverBox):
 
     def values(self, weights: Weights, code: Code) -> Float[Array, "A *batch"]:
         shaped = weights.reshape(len(weights), *self.working_shape, -1)
-        if not on_cpu() and self.size > _ONE_THREAD:
+        is_shared = shaped.shape[-1] == 1
+        if not on_cpu() and (self.is_wide or (is_shared and self.size > _ONE_THREAD)):
             return _by_matrix_product(shaped, code if self.is_wide else _halves(code))
         if not self.is_wide:
             terms = spread(shaped, code[0].ndim - 1)
@@ -117,11 +118,14 @@ def _by_matrix_product(weights: Weights, vectors: list[Array]) -> Float[Array, "
     """For accelerators. The precision is spelled out, since a GPU would round to 10 bits."""
     *leading, last = (x.reshape(-1, weights.shape[-1], x.shape[-1]) for x in vectors)
     weights = weights.reshape(len(weights), -1, last.shape[-1], weights.shape[-1])
-    # As [lanes, A, leading entries, batch]: of the orders tried, this was the fastest.
-    terms = lax.dot_general(weights, last, (([2], [2]), ([3], [1])), precision="highest")
+    if weights.shape[-1] == 1:
+        terms = jnp.einsum("ajkl,nlk->ajnl", weights, last, precision="highest")
+    else:  # the same, with the operands in the order that was faster for many lanes
+        terms = lax.dot_general(weights, last, (([2], [2]), ([3], [1])), precision="highest")
+        terms = jnp.moveaxis(terms, 0, -1)
     if leading:
-        terms *= _outer_of_last(leading).reshape(-1, *last.shape[:2]).transpose(2, 0, 1)[:, None]
-    return terms.sum(2).transpose(1, 2, 0).reshape(-1, *vectors[0].shape[:-1])
+        terms *= _outer_of_last(leading).reshape(-1, *last.shape[:2])
+    return terms.sum(1).reshape(-1, *vectors[0].shape[:-1])
 
 
 def _halves(factors: list[Factor]) -> list[Array]:
