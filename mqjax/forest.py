@@ -205,8 +205,9 @@ class Forest(NamedTuple):
             return jnp.concatenate([x, jnp.zeros_like(x, shape=(parents * fan, *x.shape[1:]))])
 
         queue = repeat(parents, grow_one, jax.tree.map(with_room, level))
-        # The queue keeps siblings together, and a level has the children first.
-        leaves = parents + np.arange(first * fan**levels).reshape(first, *[fan] * levels).T.ravel()
+        leaves = np.arange(first)
+        for _ in range(levels):  # the queue keeps siblings together; a level has the children first
+            leaves = (first + leaves * fan + np.arange(fan)[:, None]).ravel()
         return separately(jax.tree.map, lambda x: x[leaves], queue)
 
     def _step(

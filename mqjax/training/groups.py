@@ -51,8 +51,7 @@ class Group:
         self.paces: dict[tuple[Any, int], float] = {}  # steps a second, by device and lanes
 
         self.costs = costs.estimate(self.experiment)
-        self.device = min(devices.choices(), key=partial(self._ranking, memory))
-        with jax.default_device(self.device):
+        with jax.default_device(min(devices.choices(), key=partial(self._ranking, memory))):
             self.slots, self.on_cpu = devices.slots(), backend.on_cpu()
             self.layout = self._lay_out(devices.memory_budget(memory))
 
