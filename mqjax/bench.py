@@ -11,6 +11,7 @@ import pandas as pd
 from mqjax.arrays import as_jax, cast
 from mqjax.assembly import assemble
 from mqjax.configs import Config
+from mqjax.envs.base import is_deterministic
 from mqjax.lookahead import Lookahead
 from mqjax.sources import Buffer
 from mqjax.sweeps.grid import Grid, expand
@@ -62,7 +63,7 @@ def _measure(experiment: Experiment) -> dict[str, Any]:
         times.append(_timed(call))
     request = Request(key, env, q, pairs[0], pairs[1], lookahead, experiment.discount)
     return tree | {
-        "deterministic": bool(getattr(env, "deterministic", False)),
+        "deterministic": is_deterministic(env),
         "leaves": lookahead.shape(env).leaves,
         "simulator_calls": lookahead.shape(env).nodes,
         "roots": roots,

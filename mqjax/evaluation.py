@@ -21,6 +21,8 @@ from mqjax.envs.base import (
     check_pairs,
     check_states,
     first_state,
+    if_random,
+    is_deterministic,
     widened,
 )
 from mqjax.forest import Forest, stepping
@@ -92,7 +94,7 @@ class _Policy(NamedTuple):
     @property
     def trees(self) -> int:
         """For one state: each action's root is drawn as often as the nodes below it."""
-        if self.lookahead is None or getattr(self.env, "deterministic", False):
+        if self.lookahead is None or is_deterministic(self.env):
             return self.env.num_actions
         return self.env.num_actions * self.lookahead.breadth
 
@@ -103,11 +105,11 @@ class _Policy(NamedTuple):
             return values_in(env, q, states, (count,)).astype(dtype)
         root = lax.broadcasted_iota(jnp.int32, (self.trees, count), 0)
         states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
-        streams, states, actions = merge_axes(
-            (streams.fork(root), states, root % env.num_actions), 2
+        noise, states, actions = merge_axes(
+            (if_random(env, streams.fork(root)), states, root % env.num_actions), 2
         )
         forest = Forest(
-            lookahead.shape(env), stepping(env), streams, states, actions, discount.astype(dtype)
+            lookahead.shape(env), stepping(env), noise, states, actions, discount.astype(dtype)
         )
         most_leaves = layout.leaves_each(root.size, numbers_per_leaf(env, q, states, root.size))
         targets = forest.targets(partial(values_in, env, q), most_leaves)

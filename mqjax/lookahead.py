@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from mqjax import checks
+from mqjax.envs.base import is_deterministic
 from mqjax.spelling import choice
 
 MAX_CALLS = 2**32 - 1  # a node's number is a uint32
@@ -88,7 +89,7 @@ class Lookahead:
 
     def shape(self, env: Any) -> Shape:
         depth, actions, beam = self.depth, int(env.num_actions), self.beam or math.inf
-        if depth == 1 or getattr(env, "deterministic", False):
+        if depth == 1 or is_deterministic(env):
             prunes = beam < actions ** max(depth - 2, 0)
             return Shape(depth, actions, 1, False, self.beam if prunes else None, prunes)
         tried = int(min(actions, beam))

@@ -44,9 +44,14 @@ class Environment(Protocol):
     def observe(self, state: State) -> Observation: ...
 
 
+def is_deterministic(env: Any) -> bool:
+    """By its own account, which a learned model gives too."""
+    return bool(getattr(env, "deterministic", False))
+
+
 def if_random(env: Environment, streams: Stream) -> Stream | None:
     """None for an environment that would ignore them, so that they are never computed."""
-    return None if getattr(env, "deterministic", False) else streams
+    return None if is_deterministic(env) else streams
 
 
 def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -> Transition:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from mqjax.arrays import as_jax, where
-from mqjax.envs.base import first_state, like
+from mqjax.envs.base import first_state, is_deterministic, like
 
 _RUNS = 32
 # Compiling takes far longer than playing.
@@ -68,7 +68,7 @@ def _play_twice(env: Any) -> list[Play]:
     size = sum(leaf.size for leaf in jax.tree.leaves(first_state(env)))
     steps = min(max(2**15 // max(size, 1), 32), 256)  # fewer where each costs more
     limit = min(getattr(env, "time_limit", None) or steps, steps)
-    copies = 2 if getattr(env, "deterministic", False) else 1
+    copies = 2 if is_deterministic(env) else 1
 
     def reset(key: PRNGKeyArray) -> PyTree:
         return jax.tree.map(jnp.asarray, env.reset(key))

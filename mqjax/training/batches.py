@@ -142,6 +142,7 @@ class Grower(NamedTuple):
         batch, discount = roots.actions.shape, experiment.discount
         flat = merge_axes((*roots, jnp.broadcast_to(discount, batch)), len(batch))
         states, actions, streams, discount = flat
+        may_loop = model is None and experiment.shape.depth > 2  # else skip tracing the step
         forest = Forest(
             experiment.shape,
             stepping(env) if model is None else partial(model.step, self.knowledge),
@@ -151,7 +152,7 @@ class Grower(NamedTuple):
             discount,
             tidy=experiment.rule.differentiates_target,
             has_gaps=model is not None and model.has_gaps,
-            looped=model is None and layout.grows_in_a_loop(actions.size, *step_size(env)),
+            looped=may_loop and layout.grows_in_a_loop(actions.size, *step_size(env)),
         )
         here = roots.states.observation if roots.observed else roots.states
         return encode(experiment, here, batch, roots.observed), forest
