@@ -1,6 +1,8 @@
 """Build an experiment's parts from its settings."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,65 +11,71 @@ import numpy as np
 from mqjax import checks, models, rules
 from mqjax.configs import OF_MODELS, Config, Resolver
 from mqjax.envs import FiniteMDP
+from mqjax.envs.base import count_observations
 from mqjax.features import Features, Function
 from mqjax.lookahead import Lookahead
-from mqjax.q_functions import LinearQ, TrainableQ, count_observations
+from mqjax.notes import Notes
+from mqjax.q_functions import LinearQ, TrainableQ
 from mqjax.rules.base import checked_rate
-from mqjax.settings import Seeds, Settings, by_name, parse, read_ranges
+from mqjax.settings import read_ranges, single
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
-from mqjax.training.experiment import BLOCK, Experiment, check_discount
+from mqjax.training.experiment import Experiment, check_discount, check_every_action
 
 
 def experiment(settings: Mapping[str, Any]) -> Experiment:
     """The experiment that flat settings describe, such as {"problem": "star", "depth": 4}."""
-    values = by_name(settings)
-    for name, value in values.items():
-        if name in Seeds.model_fields or isinstance(value, list | tuple | range):
-            raise ValueError(
-                f"{name}={value!r} asks for several runs. Use mq.sweep, or give mq.experiment "
-                "single values and mq.train a batch of keys."
-            )
-    return assemble(Resolver()(parse(Settings, values)))
+    config, notes = Resolver()(asked := single(settings)), Notes()
+    whole = assemble(config)
+    notes.add(asked, config)
+    for note in notes:
+        logging.getLogger("mqjax").warning(note)
+    return whole
 
 
 def assemble(config: Config) -> Experiment:
-    settings = config.settings
-    return Experiment(
-        env=config.problem.env,
-        q=_q_function(config),
+    settings, env = config.settings, config.problem.env
+    whole = Experiment(
+        env=env,
+        q=q_function(config),
         source=_source(config),
-        rule=_rule(config),
+        rule=rule(config),
         lookahead=Lookahead(settings.depth, settings.breadth, settings.beam, settings.estimator),
         model=_model(config),
         discount=settings.discount,
         steps=settings.steps,
         batch_size=settings.batch_size,
-        block=BLOCK if settings.block is None else settings.block,
+        block=settings.block,
         log_points=settings.log_points,
         dtype=settings.dtype,
         time_limit=settings.time_limit,
         eval_episodes=settings.eval_episodes or 0,
     )
+    if config.data and config.data.logs is None:
+        check_every_action(config.data.arrays["actions"], env, whole.q)
+    return whole
 
 
 def dials(config: Config) -> tuple[Any, ...]:
     """`assemble(config).dials()`, without building the rest."""
     settings = config.settings
     exploration = [_exploration(settings)] if settings.source == "replay" else []
-    return check_discount(settings.discount, settings.dtype), _rule(config), *exploration
+    return check_discount(settings.discount, settings.dtype), rule(config), *exploration
 
 
-def _q_function(config: Config) -> TrainableQ:
+def q_function(config: Config) -> TrainableQ:
     settings, problem, env = config.settings, config.problem, config.problem.env
     longest = 1.0
     if settings.feature_scale == "unit":
         longest = np.linalg.norm(np.asarray(problem.features), axis=-1).max() or 1.0
     made = _features(config, None if problem.features is None else problem.features / longest)
-    if isinstance(made, TrainableQ):
-        return made
-    q = LinearQ.zeros(made, env.num_actions)
-    if settings.initial_weights is not None:
-        return q.with_weights(q.weights + settings.initial_weights)
+    q = made if isinstance(made, TrainableQ) else LinearQ.zeros(made, env.num_actions)
+    if settings.initial_weights is not None and "initial_weights" not in config.features.parameters:
+        if not isinstance(q, LinearQ):
+            raise ValueError(
+                f"initial_weights={settings.initial_weights} is for linear features, and "
+                f"features={settings.features!r} makes a network. Leave it out."
+            )
+        return q.with_weights(np.full(q.weights.shape, settings.initial_weights))
     if problem.initial_weights is None:
         return q
     if settings.features == "table":
@@ -86,7 +94,9 @@ def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ
     offered.update(num_states=count_observations(env), table=table)
     first = next(iter(code.parameters), None)
     if not (isinstance(code.target, type) or first is None or first in offered):
-        return Function(code.target, env, of_action=code.required == 2)
+        wanted = code.wanted(offered)
+        function = partial(code.target, **wanted) if wanted else code.target
+        return Function(function, env, of_action=len(set(code.required) - wanted.keys()) == 2)
     if low is None and first == "low":
         raise ValueError(
             f"features={settings.features!r} needs ranges, since the observations of "
@@ -139,7 +149,7 @@ def _model(config: Config) -> models.Model | None:
     return models.make(config.problem.env, config.data.logs if config.data else None, **options)
 
 
-def _rule(config: Config) -> rules.Rule:
+def rule(config: Config) -> rules.Rule:
     settings = config.settings
     offered = dict(settings, optimizer=None)
     for name in "learning_rate", "second_rate":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache, partial
-from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -15,7 +14,7 @@ from mqjax import jaxprs
 
 T = TypeVar("T")
 
-_ARRAYS: Any = jax.Array, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct
+ARRAYS: Any = jax.Array, np.ndarray, np.number, np.bool_, jax.ShapeDtypeStruct
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -61,13 +60,18 @@ def _platform() -> str:
 
 def is_tracing() -> bool:
     """Whether a caller's `jit`, `vmap`, `scan` or `grad` is under way."""
-    return core.get_opaque_trace_state() != _top_level()
+    return trace_state() != _top_level()
+
+
+def trace_state() -> Any:
+    """Equal only within the same level of `jit`, `vmap`, `scan` or `grad`."""
+    return core.get_opaque_trace_state()
 
 
 @cache
 def _top_level() -> Any:
     with jax.core.eval_context():
-        return core.get_opaque_trace_state()
+        return trace_state()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -80,14 +84,12 @@ class Packed:
     @classmethod
     def of(cls, value: Any) -> "Packed":
         leaves, tree = jax.tree.flatten(value)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
-        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        # An object that is no pytree is known by its identity, yet its attributes may have changed.
-        attributes = (vars(other).values() for other in others if hasattr(other, "__dict__"))
-        return cls(arrays, (others, tree, tuple(map(fingerprint, chain(*attributes)))))
+        arrays = [leaf for leaf in leaves if isinstance(leaf, ARRAYS)]
+        others = tuple(None if isinstance(leaf, ARRAYS) else leaf for leaf in leaves)
+        return cls(arrays, (others, tree))
 
     def unpacked(self) -> Any:
-        (others, tree, _), arrays = self.rest, iter(self.arrays)
+        (others, tree), arrays = self.rest, iter(self.arrays)
         return tree.unflatten(next(arrays) if other is None else other for other in others)
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
@@ -152,13 +154,16 @@ def fingerprint(value: Any) -> Hashable:
     """Something that changes when a number or an array in `value` does."""
 
     def of_leaf(leaf: Any) -> Hashable:
-        if not isinstance(leaf, _ARRAYS) or isinstance(leaf, jax.core.Tracer):
+        if not isinstance(leaf, ARRAYS) or isinstance(leaf, jax.core.Tracer):
             return leaf if isinstance(leaf, int | float | str) else id(leaf)
-        return leaf.shape, hash(
-            np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes()
-        )
+        return leaf.shape, hash(bytes_of(leaf))
 
     return tuple(map(of_leaf, jax.tree.leaves(value)))
+
+
+def bytes_of(array: Any) -> bytes:
+    with jax.core.eval_context():  # a constant can be read inside a trace too
+        return np.asarray(jax.random.key_data(array) if is_key(array) else array).tobytes()
 
 
 def separately(function: Callable[..., T], *arguments: Any, everywhere: bool = False) -> T:
@@ -198,4 +203,4 @@ def as_kernel(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _is_inline(jaxpr: core.Jaxpr) -> bool:
-    return all(equation.primitive.name in _INLINE for equation in jaxprs.equations(jaxpr))
+    return jaxprs.primitives(jaxpr) <= _INLINE

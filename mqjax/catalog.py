@@ -7,6 +7,7 @@ settings that its parameters are named after.
 RULES = {
     "q-learning": "mqjax.rules.q_learning:QLearning",
     "target-network": "mqjax.rules.rivals:TargetNetwork",
+    "truncated-target": "mqjax.rules.rivals:TruncatedTarget",
     "regularized-target": "mqjax.rules.rivals:RegularizedTarget",
     "coupled": "mqjax.rules.rivals:Coupled",
     "greedy-gq": "mqjax.rules.rivals:GreedyGQ",

@@ -6,6 +6,7 @@ A traced value cannot be read, so only its shape is checked.
 import math
 import numbers
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -87,11 +88,12 @@ def numbers_in(name: str, value: Any) -> np.ndarray:
         ) from None
 
 
-def whole_numbers(name: str, array: np.ndarray) -> np.ndarray:
-    """Return `array` as int32, if that loses nothing."""
-    wrong = (array != np.round(array)) | (abs(array) >= 2**31)
-    _refuse(name, array, wrong, "is {}. Use whole numbers.")
-    return array.astype(np.int32)
+def whole_numbers(name: str, array: np.ndarray, dtype: Any = np.int32) -> np.ndarray:
+    """Return `array` in a dtype of integers or flags, if that loses nothing."""
+    low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    wrong = (array != np.round(array)) | (array < low) | (array > high)
+    _refuse(name, array, wrong, f"is {{}}. Use whole numbers from {low} to {high}.")
+    return array.astype(dtype)
 
 
 def shape(name: str, array: Any, **allowed: tuple[int, ...]) -> None:
@@ -111,6 +113,13 @@ def probabilities(name: str, array: Any, axes: int = 1) -> Any:
         fault = "sums to {}, not 1. Use probabilities: divide it by its sum."
         _refuse(name, totals, abs(totals - 1) > _ROUNDING, fault)
     return array / totals[(..., *[None] * axes)]
+
+
+def renormalised(name: str, array: np.ndarray, axes: int = 1) -> Iterator[str]:
+    """A sentence on what `probabilities` does to `array`, if that is more than rounding."""
+    totals = np.ravel(array.sum(tuple(range(-axes, 0))))
+    if abs((worst := totals[abs(totals - 1).argmax()]) - 1) > 1e-6:
+        yield f"{name} has probabilities that sum to {worst:.7g}. They are scaled to sum to 1."
 
 
 def indices(name: str, array: Any, size: int) -> None:

@@ -1,21 +1,19 @@
-"""The settings in effect: defaults filled in, the rest dropped, and an id for the result."""
+"""The settings in effect: defaults filled in, the rest dropped."""
 
-import hashlib
-import json
 from functools import cache
 from typing import Any, NamedTuple
 
 from mqjax import catalog, models, plugins, problems
 from mqjax.envs import Acrobot, CartPole, FiniteMDP
+from mqjax.envs.base import count_observations
 from mqjax.features.gaussian import default_width
 from mqjax.lookahead import Lookahead
 from mqjax.plugins import Plugin
 from mqjax.problems import Problem, files
 from mqjax.problems.data import Data
-from mqjax.q_functions import count_observations
 from mqjax.rules import Rule
 from mqjax.settings import Settings
-from mqjax.training.experiment import BLOCK, check_discount, check_steps
+from mqjax.training.experiment import check_discount, check_steps, default_block
 
 _GENERAL = {"discount": 0.99, "learning_rate": 0.1, "steps": 100_000}
 _BY_FEATURES: dict[str, dict[str, Any]] = {
@@ -49,23 +47,9 @@ class Config(NamedTuple):
     data: Data | None
 
     @property
-    def id(self) -> str:
-        """A hash of what determines the results: contents count, and the names of files do not.
-
-        Settings at their declared defaults are left out, so that adding one changes no id.
-        """
-        values = self.settings.model_dump(exclude={"problem"}, exclude_defaults=True)
-        for name in "features", "rule", "data":
-            if fingerprint := getattr(getattr(self, name), "fingerprint", None):
-                values[name] = fingerprint
-        text = json.dumps(values, sort_keys=True) + self.problem.fingerprint
-        # The letter keeps a spreadsheet from reading an id as a number.
-        return "c" + hashlib.sha256(text.encode()).hexdigest()[:15]
-
-    @property
     def users_code(self) -> list[Plugin]:
         parts = self.problem.code, self.features, self.rule
-        return [part for part in parts if part is not None and part.fingerprint]
+        return [part for part in parts if part is not None and part.is_users]
 
 
 class Resolver:
@@ -77,16 +61,21 @@ class Resolver:
 
     def __call__(self, given: Settings) -> Config:
         """Fill in the defaults, and set to None whatever would change nothing."""
-        name, problem = self._problem(given.problem, given.env_params)
+        name, env_params, problem = self._problem(given.problem, given.env_params)
         values = _Values(given, problem)
-        values["problem"] = name
+        values["problem"], values["env_params"] = name, env_params
         features = self._part("features", values, catalog.FEATURES)
         rule = self._part("rule", values, catalog.RULES)
         data = problem.data
         if data is None or values["data"] != problem.defaults["data"]:
             data = self._data(values["data"]) if values["data"] else None
+        before = dict(values)
         _settle_features(values, features, problem)
         _settle_rule(values, rule, problem)
+        # A part of the user's may name a setting that belongs to the other part.
+        for part, others in (features, _OF_RULES), (rule, _OF_FEATURES):
+            for setting in part.parameters.keys() & others:
+                values[setting] = before[setting] if values[setting] is None else values[setting]
         _settle_source(values, problem, data)
 
         learned = values["model"] == "learned"
@@ -147,7 +136,7 @@ def _usual_features(problem: Problem, asked: dict[str, Any]) -> str:
 
 
 def _settle_features(values: _Values, features: Plugin, problem: Problem) -> None:
-    if not features.fingerprint:
+    if not features.is_users:
         finite = ["tabular"] if problem.features is None else ["table", "tabular"]
         others = [name for name in catalog.FEATURES if name not in ("table", "tabular")]
         values.require(
@@ -171,9 +160,23 @@ def _settle_rule(values: _Values, rule: Plugin, problem: Problem) -> None:
     values.settle_for(rule.parameters, _OF_RULES)
     second_rate = min(5 * rate, 1) if values["rule"] == "greedy-gq" else rate / 5
     values.settle("second_rate" in rule.parameters, second_rate=float(f"{second_rate:.12g}"))
-    if values["rule"] == "target-network" and values["features"] != "network":
+    if values["rule"] == "truncated-target":
+        # Five horizons of copies leave under 1% of the initial error, and each gets a long fit.
+        period = max(round(values["steps"] * (1 - values["discount"]) / 5), 1)
+        values.settle(True, target_period=period)
         values.settle(True, clip=_largest_value(problem.env, values["discount"]))
-    values["eta"] = values["eta"] if kind.takes_eta else 0.0
+        if values["clip"] is None:
+            raise ValueError(
+                f"rule='truncated-target' needs clip, since the rewards of {values['problem']} "
+                "are not known. Use max |r| / (1 − γ)."
+            )
+    if "eta" not in values.chosen:
+        values["eta"] = rule.parameters.get("eta") or 0.0
+    # What the rule is not given must not be recorded as if it had been used.
+    if not (kind.takes_eta and "eta" in rule.parameters):
+        values["eta"] = 0.0
+    if "optimizer" not in rule.parameters:
+        values["optimizer"] = "sgd"
     values.settle(values["schedule"] == "decaying", decay_steps=300.0)
     if values["features"] != "table":
         values["feature_scale"] = "raw"
@@ -194,7 +197,8 @@ def _settle_source(values: _Values, problem: Problem, data: Data | None) -> None
     replay, collects = source == "replay", source == "buffer" and bool(logs or not data)
     values.settle(replay or collects, buffer_size=fifth if replay else min(fifth, 100_000))
     values.settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5)
-    values.settle(replay or (values["model"] == "learned" and source != "logged"), block=BLOCK)
+    block = default_block(max(values["buffer_size"], 1) if replay else None)
+    values.settle(replay or (values["model"] == "learned" and source != "logged"), block=block)
     if values["epsilon_fraction"] == 0:
         values["epsilon_start"] = values["epsilon_end"]
     values["eval_episodes"] = values["eval_episodes"] or None

@@ -1,6 +1,7 @@
 """Using a trained q: choosing actions with it, and scoring its greedy policy."""
 
 import math
+from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -25,12 +26,15 @@ from mqjax.envs.base import (
     is_deterministic,
     widened,
 )
+from mqjax.envs.check import refuse_unsound
+from mqjax.envs.precision import for_present_mode
 from mqjax.forest import Forest, stepping
 from mqjax.lookahead import Lookahead
 from mqjax.policies import greedy, greedy_returns, required_limit
 from mqjax.q_functions import (
     QFunction,
     TrainableQ,
+    digest_in,
     dtype_of,
     needs_capture,
     numbers_per_leaf,
@@ -38,6 +42,7 @@ from mqjax.q_functions import (
 )
 
 MAX_EPISODES = 2**20
+_BY_Q_ALONE = "Use depth=0 to act by q alone."
 
 
 def act(
@@ -60,7 +65,13 @@ def act(
     policy = _policy(env, q, depth, breadth, discount, beam, estimator)
     state = checks.as_arrays(state)
     check_pairs(env, state, 0)
-    return _act(as_key(key), policy, state)
+    action, is_blind = _act(as_key(key), policy, state)
+    if not backend.is_tracing() and is_blind:
+        raise ValueError(
+            "q is NaN in this state or below it, so no action is best. Its run has diverged, or "
+            "the observation is one that its features do not cover."
+        )
+    return action
 
 
 def evaluate(
@@ -78,7 +89,8 @@ def evaluate(
 ) -> Float[Array, "*runs episodes"]:
     """The undiscounted return of each of some fresh episodes, played as `act` would.
 
-    If q came from a batch of keys, each of its runs plays from the same starts.
+    If q came from a batch of keys, each of its runs plays from the same starts. An episode in
+    which q is NaN, or whose weights are not finite, has the return NaN.
     """
     policy = _policy(env, q, depth, breadth, discount, beam, estimator)
     episodes = checks.count("episodes", episodes, "Use 100, say.", most=MAX_EPISODES)
@@ -90,6 +102,7 @@ class _Policy(NamedTuple):
     q: QFunction
     lookahead: Lookahead | None
     discount: Array | None
+    digest: Hashable  # of the user's code in `env` and `q`, which `jit` knows by identity
 
     @property
     def trees(self) -> int:
@@ -99,7 +112,7 @@ class _Policy(NamedTuple):
         return self.env.num_actions * self.lookahead.breadth
 
     def values(self, states: State, streams: Stream) -> Float[Array, "A states"]:
-        env, q, lookahead, discount = self
+        env, q, lookahead, discount, _ = self
         (count,), dtype = streams.first.shape, dtype_of(env, q, states)
         if lookahead is None or discount is None:
             return values_in(env, q, states, (count,)).astype(dtype)
@@ -112,7 +125,7 @@ class _Policy(NamedTuple):
             lookahead.shape(env), stepping(env), noise, states, actions, discount.astype(dtype)
         )
         most_leaves = layout.leaves_each(root.size, numbers_per_leaf(env, q, states, root.size))
-        targets = forest.targets(partial(values_in, env, q), most_leaves)
+        targets, _ = forest.targets(partial(values_in, env, q), most_leaves)
         return targets.reshape(-1, env.num_actions, count).mean(0)
 
 
@@ -126,25 +139,29 @@ def _policy(
     estimator: str,
 ) -> _Policy:
     check_interface(env)
+    env, depth = for_present_mode(env), checks.count("depth", depth, _BY_Q_ALONE, least=0)
+    refuse_unsound(env, looks_ahead=depth > 0)
     if needs_capture(q):
         q = Captured(q, first_state(env)[1])
-    if not checks.count("depth", depth, "Use depth=0 to act by q alone.", least=0):
-        return _Policy(env, q, None, None)
+    if not depth:
+        return _Policy(env, q, None, None, digest_in(env, q))
     lookahead = Lookahead(depth, breadth, beam, estimator)
     lookahead.check_size(env)
     fix = "Looking ahead needs the one that q was trained with."
-    return _Policy(env, q, lookahead, checks.scalar("discount", discount, "[0, 1]", fix))
+    checked = checks.scalar("discount", discount, "[0, 1]", fix)
+    return _Policy(env, q, lookahead, checked, digest_in(env, q))
 
 
 @backend.Compiled
-def _act(key: PRNGKeyArray, policy: _Policy, state: State) -> Int[Array, ""]:
+def _act(key: PRNGKeyArray, policy: _Policy, state: State) -> tuple[Array, Array]:
+    """The action, and whether any value was NaN."""
     policy = as_jax(policy)
     check_states("state", policy.env, state, ())
     stream, states = jax.tree.map(
         lambda x: x[None], (Stream.from_keys(key), widened(policy.env, as_jax(state)))
     )
     values = policy.values(states, stream.fork(0))
-    return greedy(values, uniform(stream.fork(1).first, values.dtype))[0]
+    return greedy(values, uniform(stream.fork(1).first, values.dtype))[0], jnp.isnan(values).any()
 
 
 @backend.Compiled
@@ -153,11 +170,13 @@ def _evaluate(key: PRNGKeyArray, policy: _Policy, episodes: int, time_limit: int
 
     def returns(q: QFunction) -> Array:
         values = policy._replace(q=q).values
-        return greedy_returns(policy.env, values, streams, time_limit, jnp.result_type(float))
+        scores = greedy_returns(policy.env, values, streams, time_limit, jnp.result_type(float))
+        is_finite = jnp.isfinite(q.weights).all() if isinstance(q, TrainableQ) else True
+        return jnp.where(is_finite, scores, jnp.nan)
 
     if not (runs := policy.q.runs if isinstance(policy.q, TrainableQ) else ()):
         return returns(policy.q)
-    env, q, lookahead, _ = policy
+    env, q, lookahead, *_ = policy
     leaves = episodes * (policy.trees * lookahead.shape(env).leaves if lookahead else 1)
     numbers = numbers_per_leaf(env, q, first_state(env)[0], 1)
     at_once = layout.runs_at_once(math.prod(runs), leaves, numbers)

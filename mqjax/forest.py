@@ -58,6 +58,11 @@ def stepping(env: Any) -> Simulator:
     return step
 
 
+class Targets(NamedTuple):
+    values: Float[Array, "*roots"]
+    gain: Float[Array, "*roots"]  # see `Paths.largest_gain`
+
+
 class Paths(NamedTuple):
     """The ways from the roots to the nodes of one level, reduced to what a target needs.
 
@@ -74,6 +79,12 @@ class Paths(NamedTuple):
     @property
     def goes_on(self) -> Bool[Array, "nodes *roots"]:
         return (self.scale > 0) if self.stuck is None else (self.scale > 0) & (self.stuck < 0)
+
+    @property
+    def largest_gain(self) -> Float[Array, "*roots"]:
+        """In size. It tells a q that is large for its rewards from one that diverges."""
+        gains = lax.stop_gradient(self.gain)
+        return max_over_rows(jnp.where(gains > -jnp.inf, abs(gains), 0))  # not a beam's spare slots
 
     def backup(self, q: Float[Array, "A nodes *roots"], shape: Shape, levels: int) -> Array:
         """The values of the nodes' ancestors, `levels` up, given q at the nodes."""
@@ -126,30 +137,35 @@ class Forest(NamedTuple):
         """The leaves of every tree, all at once."""
         return self._grow(self.root(), self.shape.depth - 1)
 
-    def targets(self, q: ActionValues, most_leaves: int) -> Float[Array, " roots"]:
+    def targets(self, q: ActionValues, most_leaves: int) -> Targets:
         """τ_n, going depth-first as far as it takes to hold at most `most_leaves` per tree."""
         shape = self.shape
         if shape.beam is not None:
             return self._beam_search(q, shape.beam)
         grow = partial(self._grow, ranking=q if shape.prunes else None)
 
-        def value(level: Level, levels: int) -> Float[Array, "nodes roots"]:
+        def value(level: Level, levels: int) -> Targets:
+            """Of each of the level's nodes."""
             nodes, fitting = len(level.numbers), most_leaves // shape.fan**levels
             if nodes <= fitting:
                 states, paths, _ = grow(level, levels)
-                return paths.backup(q(states, paths.gain.shape), shape, levels)
+                values = paths.backup(q(states, paths.gain.shape), shape, levels)
+                return Targets(values, paths.largest_gain)
             if nodes == 1:
-                return _parents(value(grow(level, 1), levels - 1), shape)
+                values, gain = value(grow(level, 1), levels - 1)
+                return Targets(_parents(values, shape), gain)
             size = max(n for n in range(1, max(fitting, 1) + 1) if nodes % n == 0)
             groups = jax.tree.map(lambda x: x.reshape(nodes // size, size, *x.shape[1:]), level)
             # A gradient regrows each group, so that it too needs no room for the whole tree.
             subtrees: Any = partial(value, levels=levels)
             subtrees = jax.checkpoint(subtrees) if self.tidy else subtrees
-            return lax.map(subtrees, groups).reshape(nodes, -1)
+            values, gains = lax.map(subtrees, groups)
+            return Targets(values.reshape(nodes, -1), max_over_rows(gains))
 
-        return value(self.root(), shape.depth - 1)[0]
+        values, gain = value(self.root(), shape.depth - 1)
+        return Targets(values[0], gain)
 
-    def _beam_search(self, q: ActionValues, width: int) -> Float[Array, " roots"]:
+    def _beam_search(self, q: ActionValues, width: int) -> Targets:
         """A path that has ended gives up its slot, and the best of them waits for the final max."""
         full, roots = self.shape.full_levels, jnp.arange(len(self.actions))
         states, paths, numbers = self._grow(self.root(), full - 1)
@@ -161,18 +177,19 @@ class Forest(NamedTuple):
         numbers = jnp.zeros((width, 1), "u4")  # no step of this tree draws anything
 
         def deepen(carry: tuple[Any, ...], _: Any) -> tuple[tuple[Any, ...], None]:
-            states, paths, ended, _ = carry
+            states, paths, ended, _, largest_gain = carry
             states, paths, _ = self._grow(Level(states, paths, numbers), 1)
             worth = separately(paths.backup, q(states, paths.gain.shape), self.shape, 0)
             ended = jnp.maximum(ended, max_over_rows(jnp.where(paths.goes_on, -jnp.inf, worth)))
             best = best_rows(jnp.where(paths.goes_on, worth, -jnp.inf), width)
             kept = separately(jax.tree.map, lambda x: x[best, roots], (states, paths))
-            return (*kept, ended, max_over_rows(worth)), None
+            largest_gain = jnp.maximum(largest_gain, paths.largest_gain)
+            return (*kept, ended, max_over_rows(worth), largest_gain), None
 
         nothing = jnp.full_like(gain[0], -jnp.inf)
-        start = states, paths, nothing, nothing
-        (*_, ended, best), _ = lax.scan(deepen, start, length=self.shape.depth - full)
-        return jnp.maximum(ended, best)
+        start = states, paths, nothing, nothing, paths.largest_gain
+        (*_, ended, best, largest_gain), _ = lax.scan(deepen, start, length=self.shape.depth - full)
+        return Targets(jnp.maximum(ended, best), largest_gain)
 
     def _grow(self, level: Level, levels: int, ranking: ActionValues | None = None) -> Level:
         if self.looped and ranking is None and levels > 1:

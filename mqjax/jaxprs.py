@@ -41,6 +41,10 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield from equations(inner)
 
 
+def primitives(jaxpr: core.Jaxpr) -> set[str]:
+    return {equation.primitive.name for equation in equations(jaxpr)}
+
+
 def unchanged(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     results = equation.primitive.bind(*operands, **equation.params)
     return results if equation.primitive.multiple_results else [results]

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mqjax.state_numbers import if_in_range, state_number
+
 
 class MLP(eqx.Module):
     """ReLU layers of the given `sizes`, from the input's to the output's.
@@ -41,7 +43,8 @@ class MLP(eqx.Module):
         # Left to itself, a GPU would round the operands to 10 bits.
         product = partial(jnp.matmul, precision=jax.default_matmul_precision.value or "highest")
         if self.one_hot:
-            x = weights[observation] + biases
+            state = state_number(observation)
+            x = if_in_range(state, len(weights), weights[state]) + biases
         else:
             x = jnp.concatenate(jax.tree.map(jnp.ravel, jax.tree.leaves(observation)))
             if self.box is not None:
@@ -49,5 +52,5 @@ class MLP(eqx.Module):
                 x = (x - (low + high) / 2) * (2 / (high - low))
             x = product(x.astype(weights.dtype), weights) + biases
         for weights, biases in rest:
-            x = product(jnp.where(x > 0, x, 0), weights) + biases
+            x = product(jnp.where(x <= 0, 0, x), weights) + biases
         return x

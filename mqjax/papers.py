@@ -7,11 +7,11 @@ from typing import Any
 
 DEPTHS = [1, 2, 4]
 
-# The slides give η and α. The rest are ours: a fast step of 0.25, and a slow one of 0.05.
+# The second paper's η, and its steps: a fast one of 0.25, and a slow one of 0.05.
 RULES: list[dict[str, Any]] = [
     {"rule": "q-learning", "eta": 2, "learning_rate": 0.25},
     {"rule": "regularized-target", "eta": 2, "learning_rate": 0.25, "second_rate": 0.05},
-    {"rule": "target-network", "learning_rate": 0.25},
+    {"rule": "truncated-target", "learning_rate": 0.25},
     {"rule": "coupled", "learning_rate": 0.25, "second_rate": 0.05},
     {"rule": "greedy-gq", "learning_rate": 0.05, "second_rate": 0.25},
 ]

@@ -1,4 +1,4 @@
-"""Code that a setting names as "module:name", with a hash of its source for config ids."""
+"""Code that a setting names as "module:name", as its files stand now."""
 
 import ast
 import hashlib
@@ -14,21 +14,29 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import psutil
-
 from mqjax import catalog
 
 _INSTALLED = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
 _INSTALLED.append(Path(__file__).parent)
 
-_imported: dict[str, str] = {}  # the source that each of the user's modules was run from
+# For each of the user's modules, its spec and the source that it was run from.
+_imported: dict[str, tuple[Any, str]] = {}
 
 
 class Plugin(NamedTuple):
     name: str
     target: Any
-    fingerprint: str  # empty if it is built in
+    source: str = ""  # a hash of it, for what no trace shows; empty if it is built in
     folder: str | None = None  # where to import it from
+    module: str = ""
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.source)
+
+    @property
+    def attribute(self) -> str:
+        return self.name.rpartition(":")[2]
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -36,17 +44,31 @@ class Plugin(NamedTuple):
         return parameters_of(self.target)
 
     @property
-    def required(self) -> int:
+    def kinds(self) -> dict[str, Any]:
+        """A value of each parameter's kind, which its annotation gives, or else its default."""
+        examples = {bool: False, int: 1, float: 1.0, "bool": False, "int": 1, "float": 1.0}
         parameters = inspect.signature(self.target).parameters.values()
-        return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        return {
+            p.name: next((v for k, v in examples.items() if p.annotation == k), p.default)
+            for p in parameters
+        }
+
+    @property
+    def required(self) -> list[str]:
+        parameters = inspect.signature(self.target).parameters.values()
+        return [
+            p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+        ]
+
+    def wanted(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Those of the values offered that it asks for."""
+        return {name: offered[name] for name in self.parameters if offered.get(name) is not None}
 
     def call(self, **offered: Any) -> Any:
-        """With those of the values offered that it asks for."""
-        wanted = offered.keys() & self.parameters
-        return self.call_with({name: offered[name] for name in wanted if offered[name] is not None})
+        return self.call_with(self.wanted(offered))
 
     def call_with(self, arguments: dict[str, Any]) -> Any:
-        if self.fingerprint:
+        if self.is_users:
             try:
                 inspect.signature(self.target).bind(**arguments)
             except TypeError as error:
@@ -62,7 +84,7 @@ def load(setting: str, name: str) -> Plugin:
     """The module is looked for in the working folder too, or is given as a path ending in .py."""
     place, _, attribute = name.rpartition(":")
     if name in (*catalog.RULES.values(), *catalog.FEATURES.values()):
-        return Plugin(name, attrgetter(attribute)(importlib.import_module(place)), "")
+        return Plugin(name, attrgetter(attribute)(importlib.import_module(place)))
     try:
         folder, module = _import(place)
         sources = _current_sources(module)
@@ -77,8 +99,8 @@ def load(setting: str, name: str) -> Plugin:
             f"{setting}={name!r}: {module.__name__} has no function or class {attribute!r}. "
             "Name one after the colon."
         )
-    digest = hashlib.sha256(repr((attribute, sorted(sources.values()))).encode()).hexdigest()
-    return Plugin(name, target, digest, str(folder))
+    digest = hashlib.sha256(repr(sorted(sources.values())).encode()).hexdigest()
+    return Plugin(name, target, digest, str(folder), module.__name__)
 
 
 def _import(place: str) -> tuple[Path, ModuleType]:
@@ -89,40 +111,49 @@ def _import(place: str) -> tuple[Path, ModuleType]:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
-    before = set(sys.modules)
     module = importlib.import_module(file.stem if file else place)
     if file and Path(module.__file__ or "").resolve() != file:
         raise ImportError(f"the name {file.stem} is taken by {module.__file__}")
-    _imported.update((k, v) for k, v in _sources(module, {}).items() if k not in before)
     return folder, module
 
 
+def note_imports(code: Plugin) -> None:
+    """Call it once the code has run, since a function may import a module when it is called."""
+    for name, source in _sources(importlib.import_module(code.module), {}).items():
+        _imported.setdefault(name, (sys.modules[name].__spec__, source))
+
+
 def _current_sources(module: ModuleType) -> dict[str, str]:
-    """Run again whatever was edited after its import, so that the hash is of the code that runs."""
-    sources, began = _sources(module, {}), psutil.Process().create_time()
-
-    def is_stale(name: str) -> bool:
-        if name in _imported:
-            return _imported[name] != sources[name]
-        return (
-            name != "__main__" and Path(inspect.getfile(sys.modules[name])).stat().st_mtime > began
-        )
-
-    if any(map(is_stale, sources)):
-        for name in reversed([name for name in sources if name != "__main__"]):
+    """Run again whatever was edited after its import, so that a name means what its file says."""
+    sources = _sources(module, {})
+    own = [name for name in sources if name != "__main__"]
+    if any(_was_edited(sys.modules[name], sources[name]) for name in own):
+        for name in reversed(own):
             # Python trusts its cache through an edit in the same second.
-            cached = importlib.util.cache_from_source(inspect.getfile(sys.modules[name]))
-            Path(cached).unlink(missing_ok=True)
+            _bytecode(sys.modules[name]).unlink(missing_ok=True)
             importlib.reload(sys.modules[name])
         sources = _sources(module, {})
-    _imported.update(sources)
+    _imported.update((name, (sys.modules[name].__spec__, sources[name])) for name in sources)
     return sources
+
+
+def _was_edited(module: ModuleType, source: str) -> bool:
+    """Only on evidence, since running a module again undoes what the user has set in it."""
+    spec, imported = _imported.get(module.__name__, (None, None))
+    if spec is module.__spec__:  # each import or reload makes a new one
+        return imported != source
+    file, bytecode = Path(inspect.getfile(module)), _bytecode(module)
+    return bytecode.exists() and bytecode.stat().st_mtime < file.stat().st_mtime
+
+
+def _bytecode(module: ModuleType) -> Path:
+    return Path(importlib.util.cache_from_source(inspect.getfile(module)))
 
 
 def _sources(module: ModuleType, found: dict[str, str]) -> dict[str, str]:
     """Of a module, and of all that it imports apart from installed packages."""
-    if not str(getattr(module, "__file__", "")).endswith(".py"):
-        raise ImportError(f"{module.__name__} has no source file, by which results are known")
+    if not str(getattr(module, "__file__", "")).endswith(".py"):  # a notebook, say
+        return found
     found[module.__name__] = source = importlib.util.decode_source(
         Path(inspect.getfile(module)).read_bytes()
     )

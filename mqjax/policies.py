@@ -15,6 +15,7 @@ from mqjax.arrays import cast, largest, over, total, where
 from mqjax.backend import separately
 from mqjax.draws import Stream, uniform
 from mqjax.envs.base import Environment, State, simulate
+from mqjax.sums import Sum
 
 
 def greedy(
@@ -54,18 +55,24 @@ def greedy_returns(
     time_limit: int,
     dtype: DTypeLike,
 ) -> Float[Array, "*batch"]:
-    """The undiscounted return of one episode for each stream, acting greedily on `values`."""
+    """The undiscounted return of one episode for each stream, acting greedily on `values`.
+
+    Where those are NaN there is no greedy action, and so no return.
+    """
     batch = streams.first.shape
 
     def step(now: tuple[Any, ...]) -> tuple[Any, ...]:
         age, states, alive, scores = now
         choice, noise, planning = (streams.fork(part).fork(age) for part in range(3))
-        actions = separately(greedy, values(states, planning), uniform(choice.first, dtype))
+        q = values(states, planning)
+        actions = separately(greedy, q, uniform(choice.first, dtype))
         after, rewards, ended = over(batch, partial(simulate, env), noise, states, actions)
-        scores += jnp.where(alive, rewards.astype(dtype), 0)
+        rewards = jnp.where(jnp.isnan(largest(q)), jnp.nan, rewards.astype(dtype))
+        scores = scores.plus(jnp.where(alive, rewards, 0))
         return age + 1, where(alive & ~ended, after, states), alive & ~ended, scores
 
-    start = reset(env, streams.fork(3), dtype), jnp.ones(batch, bool), jnp.zeros(batch, dtype)
+    scores = Sum.starting_at(jnp.zeros(batch, dtype))
+    start = reset(env, streams.fork(3), dtype), jnp.ones(batch, bool), scores
     return lax.while_loop(
         lambda now: (now[0] < time_limit) & now[2].any(), step, (jnp.int32(0), *start)
-    )[-1]
+    )[-1].total

@@ -7,6 +7,7 @@ import pandas as pd
 from mqjax import exact, reports
 from mqjax.assembly import assemble
 from mqjax.configs import Resolver
+from mqjax.ids import Identifier
 from mqjax.lookahead import Lookahead
 from mqjax.settings import Settings, is_code, parse
 
@@ -37,7 +38,7 @@ def _limits(settings: Settings, config_id: str) -> dict[str, float]:
         config = Resolver()(settings)
     except ValueError:  # its MDP file has gone
         return {}
-    if config.id != config_id:  # or has been edited
+    if Identifier()(config) != config_id:  # or has been edited
         return {}
     model, tree = exact.model(assemble(config)), Lookahead(settings.depth, settings.breadth)
     if model.shape[0] > _MOST_STATES or model.mu.size * tree.shape(model.env).nodes > _MOST_CALLS:

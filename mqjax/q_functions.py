@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -12,23 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mqjax import checks
+from mqjax import checks, snapshots, traces
 from mqjax.arrays import over
 from mqjax.backend import Packed, is_tracing, separately
-from mqjax.envs.base import Environment, Observation, State, first_state
+from mqjax.envs.base import Environment, Observation, State, count_observations, first_state
+from mqjax.envs.reading import read
 from mqjax.features import Features
 from mqjax.features.box import MAX_FEATURES, checked_box
 from mqjax.features.network import Network, weights_of
 from mqjax.mlp import MLP
+from mqjax.overrides import outranks
 
 QFunction = Callable[[Observation], Float[Array, " A"]]
 
 
 class TrainableQ(eqx.Module):
-    """A q that holds its own weights. After a batch of keys, its arrays lead with their axes."""
+    """A q that holds its own weights. After a batch of keys, its arrays lead with their axes.
+
+    Its values are kept within ±`bound`, if a rule's estimate is truncated.
+    """
 
     features: Features
     weights: Float[Array, "*A K"]
+    bound: Float[Array, ""] | None = None
 
     @property
     def runs(self) -> tuple[int, ...]:
@@ -36,12 +43,17 @@ class TrainableQ(eqx.Module):
         return self.weights.shape[: -len(self.features.weight_shape(0))]
 
     def __call__(self, observation: Observation) -> Float[Array, "*runs A"]:
-        return _action_values(Packed.of(self), checks.as_arrays(observation))
+        observation = checks.as_arrays(observation)
+        digest = snapshots.remembered(digest_of, self, observation)
+        return _action_values(Packed.of(self), observation, digest)
 
     def batched(self, unpacked: PyTree) -> Float[Array, "A *batch"]:
         """The action values of many unpacked observations, with the actions first."""
         weights = jnp.asarray(self.weights)[..., None]
-        return self.features.values(weights, self.features.encode(unpacked))
+        return within(self.features.values(weights, self.features.encode(unpacked)), self.bound)
+
+    def with_bound(self, bound: Any) -> Self:
+        return eqx.tree_at(lambda q: q.bound, self, bound, is_leaf=lambda x: x is None)
 
     def with_weights(self, weights: Any) -> Self:
         """This q with other weights, such as those from `load_weights`."""
@@ -57,7 +69,13 @@ class TrainableQ(eqx.Module):
                 f"q holds the weights of several runs, with shape {list(self.weights.shape)}. "
                 "Take one with jax.tree.map(lambda x: x[0], q), or use jax.vmap."
             )
+        if outranks(self, "__call__", "batched"):
+            raise ValueError(
+                f"q={type(self).__name__} overrides __call__, which batches of states never call. "
+                "Put the change in the features or the network, or pass a plain function."
+            )
         observation = first_state(env)[1]
+        self.features.check_consistent()
         self.features.check_fits(observation, count_observations(env))
         if (given := jax.eval_shape(lambda seen: self(seen), observation).shape) != (
             env.num_actions,
@@ -78,7 +96,7 @@ class LinearQ(TrainableQ):
                 f"features={features!r} is not a feature map. Use one from mq.features; a "
                 "function goes in mq.features.Function, and an array [S, A, K] in Table."
             )
-        self.features = features
+        self.features, self.bound = features, None
         self.weights = (
             weights if eqx.is_inexact_array(weights) else checks.finite_array("weights", weights)
         )
@@ -104,7 +122,7 @@ class NetworkQ(TrainableQ):
     features: Network
 
     def __init__(self, network: PyTree) -> None:
-        self.features, self.weights = Network(network), weights_of(network)
+        self.features, self.weights, self.bound = Network(network), weights_of(network), None
 
     @classmethod
     def random(cls, make: Callable[[PRNGKeyArray], PyTree]) -> "NetworkQ":
@@ -154,9 +172,27 @@ class _MakeMLP:
         return MLP(key, self.sizes, self.box, self.one_hot)
 
 
-def count_observations(env: Environment) -> int | None:
-    """How many there are, if an observation is one integer."""
-    return getattr(env, "num_states", None) or getattr(env, "num_observations", None)
+def within(values: Array, bound: Any) -> Array:
+    return values if bound is None else jnp.clip(values, -bound, bound)
+
+
+def digest_in(env: Environment, q: Any = None) -> tuple[str | None, str | None]:
+    """Of what the user's code in `env`, and in a trainable q, computes now; None for no code."""
+    reading = read(env)
+    if isinstance(q, TrainableQ) and snapshots.snapshot(q):
+        return reading and reading.digest, snapshots.remembered(digest_of, q, first_state(env)[1])
+    return reading and reading.digest, None
+
+
+def digest_of(q: TrainableQ, observation: Observation) -> str:
+    """The arrays in q are inputs of the trace, and so no part of this."""
+
+    def work(q: TrainableQ, observation: Observation) -> Any:
+        one = jax.tree.map(lambda x: x[(0,) * len(q.runs)] if eqx.is_array(x) else x, q)
+        return one.features.users_work(one.weights, observation)
+
+    with traces.tracing("the network" if isinstance(q, NetworkQ) else "the feature map"):
+        return traces.digest(traces.trace(work, q, observation)[0])
 
 
 def needs_capture(q: Any) -> bool:
@@ -191,10 +227,10 @@ def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
     return jnp.promote_types(values.dtype, jnp.float32)
 
 
-@jax.jit
-def _action_values(packed: Packed, observation: Observation) -> Array:
+@partial(jax.jit, static_argnums=2)
+def _action_values(packed: Packed, observation: Observation, digest: str | None) -> Array:
     if (q := packed.unpacked()).runs:
-        return jax.vmap(_action_values, (0, None))(packed, observation)
+        return jax.vmap(lambda one: _action_values(one, observation, digest))(packed)
     if isinstance(q, NetworkQ):  # as it is, so that its own derivatives hold
         return jnp.asarray(q.network(observation))
     q.features.check_fits(observation, None)

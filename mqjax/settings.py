@@ -3,8 +3,8 @@
 Ranges are checked by the parts that the settings build; see `assembly`.
 """
 
-import json
 import os
+import sys
 import tomllib
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from mqjax import catalog
+from mqjax.parameters import table_text
 from mqjax.spelling import choice
 
 
@@ -23,19 +24,6 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("not a number")
     return float(value) + 0 if isinstance(value, str | float) else value
-
-
-def read_table(value: Any) -> dict[str, Any]:
-    """From a mapping, or from TOML's inline table, with or without its braces."""
-    if value is None or isinstance(value, Mapping):
-        return dict(value or {})
-    try:
-        return tomllib.loads(f"table = {{{str(value).strip().strip('{}')}}}")["table"]
-    except tomllib.TOMLDecodeError:
-        raise ValueError(
-            f"env_params={value!r} is not a table. Write one as in TOML, with quotes around "
-            """text: is_slippery = false, map_name = "8x8"."""
-        ) from None
 
 
 def read_ranges(value: str) -> tuple[list[float], ...]:
@@ -50,14 +38,6 @@ def read_ranges(value: str) -> tuple[list[float], ...]:
     return list(low), list(high)
 
 
-def _table_text(value: Any) -> str | None:
-    items = sorted(read_table(value).items())
-    written = (json.dumps(item, default=lambda array: array.tolist()) for _, item in items)
-    return (
-        ", ".join(f"{key} = {text}" for (key, _), text in zip(items, written, strict=True)) or None
-    )
-
-
 def _ranges_text(value: Any) -> str:
     return " ".join(f"{low!r}:{high!r}" for low, high in zip(*read_ranges(str(value)), strict=True))
 
@@ -66,6 +46,11 @@ def _name_text(name: str, value: Any) -> str:
     """A path as text, and a function or class as module:name."""
     if hasattr(value, "__qualname__"):
         place = f"{value.__module__}:{value.__qualname__}"
+        if getattr(sys.modules.get(value.__module__), value.__qualname__, value) is not value:
+            raise ValueError(
+                f"{name}={value!r} is not what {place} names now: that was redefined, reloaded or "
+                "wrapped. A setting is a name, so give it one of its own, or import it again."
+            )
         return {at: own for own, at in (catalog.RULES | catalog.FEATURES).items()}.get(place, place)
     if not isinstance(value, str | os.PathLike | int | float):
         raise ValueError(
@@ -75,7 +60,7 @@ def _name_text(name: str, value: Any) -> str:
     return str(value)
 
 
-_AS_TEXT: dict[str, Any] = {"env_params": _table_text, "ranges": _ranges_text}
+_AS_TEXT: dict[str, Any] = {"env_params": table_text, "ranges": _ranges_text}
 _AS_TEXT |= {name: partial(_name_text, name) for name in ("problem", "features", "rule", "data")}
 
 Count = Annotated[int, BeforeValidator(_number)]
@@ -122,7 +107,7 @@ class Settings(BaseModel):
     target_period: Count | None = Field(
         None, description="the steps between copies of a target network"
     )
-    clip: Real | None = Field(None, description="the bound on a target network's q")
+    clip: Real | None = Field(None, description="the bound on q at a target's leaves")
     inner_radius: Real | None = Field(
         None, description="the ball for the w that a regularized target follows"
     )
@@ -174,7 +159,8 @@ class Seeds(BaseModel):
 
 NAMES = (*Settings.model_fields, *Seeds.model_fields)
 
-# Settings that are traced: runs that differ only in these share one compilation and one `vmap`.
+# Settings that reach only `Experiment.dials`. Runs that differ in no others share one compilation,
+# if `training.dials` finds that their parts hold these as traced numbers.
 DIALS = frozenset(
     {"eta", "learning_rate", "decay_steps", "discount"}
     | {"second_rate", "target_period", "clip"}
@@ -241,6 +227,23 @@ def variants_of(top: Mapping[str, Any]) -> list[dict[str, Any]]:
                 "[[variants]]: all settings run on the same seeds."
             )
     return tables
+
+
+def single(settings: Mapping[str, Any]) -> Settings:
+    """The one config of a sweep's settings. Its seeds play no part."""
+    top = by_name(settings, "variants")
+    first, *others = variants_of(top)
+    values = {name: top[name] for name in top if name != "variants"} | first
+    axes = {
+        name: value for name, value in values.items() if isinstance(value, list | tuple | range)
+    }
+    for name, axis in ({"variants": [first, *others]} | axes).items():
+        if len(axis) != 1:
+            raise ValueError(
+                f"{name}={axis!r} asks for several runs. Use mq.sweep, or give mq.experiment "
+                "single values and mq.train a batch of keys."
+            )
+    return parse(Settings, values | {name: axis[0] for name, axis in axes.items()})
 
 
 def is_mdp_file(problem: object) -> bool:

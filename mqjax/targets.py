@@ -1,5 +1,6 @@
 """The multi Q-learning target as a pure function, for any environment and any q."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,12 +25,14 @@ from mqjax.envs.base import (
     if_random,
     widened,
 )
+from mqjax.envs.check import refuse_unsound
 from mqjax.forest import Forest, stepping
 from mqjax.layout import Layout
 from mqjax.lookahead import Lookahead
 from mqjax.q_functions import (
     QFunction,
     TrainableQ,
+    digest_in,
     dtype_of,
     needs_capture,
     numbers_per_leaf,
@@ -98,6 +101,7 @@ class Request(NamedTuple):
     actions: Any
     lookahead: Lookahead
     discount: Any
+    digest: Hashable = None  # of the user's code in `env` and `q`, which `jit` knows by identity
 
     def targets(self) -> Array:
         shares, chunks, shape = self._layout()
@@ -123,7 +127,7 @@ class Request(NamedTuple):
 
 
 def _checked(request: Request, batch_axes: int) -> Request:
-    key, env, q, states, actions, lookahead, discount = request
+    key, env, q, states, actions, lookahead, discount, _ = request
     check_interface(env)
     lookahead.check_size(env)
     discount = checks.scalar("discount", discount, "[0, 1]", "Use one such as 0.99.")
@@ -134,15 +138,16 @@ def _checked(request: Request, batch_axes: int) -> Request:
             "and build_targets a vector of them."
         )
     check_pairs(env, states, actions)
+    refuse_unsound(env, looks_ahead=lookahead.depth > 1)
     if needs_capture(q):
         check_states("state", env, states, actions.shape)
-        q = Captured(q, _observation.shapes(env, states, batch_axes))
-    return Request(key, env, q, states, actions, lookahead, discount)
+        q = Captured(q, _observation.shapes(env, states, batch_axes, digest_in(env)))
+    return Request(key, env, q, states, actions, lookahead, discount, digest_in(env, q))
 
 
 def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> Array:
     """The targets of consecutive chunks of roots. Lanes past the last root repeat it."""
-    key, env, q, states, actions, lookahead, discount = as_jax(request)
+    key, env, q, states, actions, lookahead, discount, _ = as_jax(request)
     check_states("state", env, states, actions.shape)
     pairs = widened(env, states), actions.astype(jnp.int32)
     pairs = pairs if actions.ndim else jax.tree.map(lambda x: x[None], pairs)
@@ -155,7 +160,7 @@ def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> A
         forest = Forest(
             lookahead.shape(env), stepping(env), if_random(env, streams), starts, taken, discount
         )
-        return forest.targets(partial(values_in, env, q), max(shape.room // shape.lanes, 1))
+        return forest.targets(partial(values_in, env, q), max(shape.room // shape.lanes, 1)).values
 
     if not actions.size:
         return jnp.zeros(0, discount.dtype)
@@ -163,7 +168,7 @@ def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> A
 
 
 @backend.Compiled
-def _observation(env: Environment, states: State, batch_axes: int) -> Observation:
+def _observation(env: Environment, states: State, batch_axes: int, digest: Hashable) -> Observation:
     """Of one of `states`, for its shapes."""
     return env.observe(
         jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[batch_axes:]), states)

@@ -5,7 +5,7 @@ import mqjax as mq
 rules = [
     {"rule": "q-learning", "eta": 2},
     {"rule": "regularized-target", "eta": 2},
-    {"rule": "target-network"},
+    {"rule": "truncated-target"},
     {"rule": "coupled"},
     {"rule": "greedy-gq", "learning_rate": 0.05},
 ]

@@ -133,7 +133,7 @@ def test_a_package_installed_beside_the_users_code_is_not_part_of_it():
     before = ids()
     Path("vendor.py").write_text(Path("vendor.py").read_text() + "  # upgraded")
     assert ids() == before
-    Path("prices.py").write_text(Path("prices.py").read_text() + "  # edited")
+    Path("prices.py").write_text("REWARD = 2.0")
     assert ids() != before and sys.modules.pop("vendor").LOADS == 1
 
 
@@ -146,9 +146,12 @@ def test_a_package_installed_beside_the_users_code_is_not_part_of_it():
     ],
     ids=lambda part: next(iter(part)),
 )
-def test_each_edited_part_gets_new_ids(part):
+def test_each_part_gets_new_ids_just_when_an_edit_changes_what_it_computes(part):
     before = mq.plan({"problem": "bias"} | part).grid.configs.keys()
-    Path("mine.py").write_text(MODULE + "EDITED = True")
+    Path("mine.py").write_text(MODULE + "UNUSED = True")
+    assert mq.plan({"problem": "bias"} | part).grid.configs.keys() == before
+    edited = MODULE.replace("* action", "* -action").replace("eye(2)", "tri(2)")
+    Path("mine.py").write_text(edited.replace("/ 2", "/ 3"))
     assert mq.plan({"problem": "bias"} | part).grid.configs.keys() != before
 
 

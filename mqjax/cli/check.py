@@ -9,6 +9,6 @@ from mqjax.settings import Settings, parse
 
 def main(options: Namespace) -> None:
     settings = parse(Settings, vars(options))
-    name, problem = problems.find(settings.problem, settings.env_params)
+    name, _, problem = problems.find(settings.problem, settings.env_params)
     check_env(problem.env)
     print(f"{name}: no fault found.")

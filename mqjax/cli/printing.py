@@ -45,6 +45,8 @@ def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
 
 
 def analysis(problem: str, found: Mapping[str, Any]) -> None:
+    for assumption in found["assumptions"]:
+        print(f"note: {assumption}")
     thresholds = (
         f"{name} = {_number(value, '∞')}" for name, value in found["eta_thresholds"].items()
     )

@@ -99,7 +99,7 @@ class Gymnax(eqx.Module):
         return jax.tree.map(lambda x: x.astype(dtype), self._programs().observe.run(state))
 
     def _programs(self) -> Programs:
-        return programs(self.source, jax.enable_x64.value)
+        return programs(self.source, jax.enable_x64.value, self.source.snapshot())
 
 
 def _threefry(key: Any) -> PRNGKeyArray:

@@ -10,8 +10,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from mqjax import checks, jaxprs
-from mqjax.backend import Compiled
+from mqjax.backend import Compiled, is_key
 from mqjax.draws import Stream
+from mqjax.envs.reading import read, takes_bits
+from mqjax.overrides import outranks
+from mqjax.snapshots import snapshot
 
 State: TypeAlias = PyTree
 Observation: TypeAlias = PyTree
@@ -45,8 +48,21 @@ class Environment(Protocol):
 
 
 def is_deterministic(env: Any) -> bool:
-    """By its own account, which a learned model gives too."""
-    return bool(getattr(env, "deterministic", False))
+    """By its own account, which a learned model gives too; for a replaced `step`, by its trace."""
+    if not getattr(env, "deterministic", False):
+        return False
+    reading = read(env) if replaces_step(env) else None
+    return reading is None or not reading.reads_key
+
+
+def replaces_step(env: Any) -> bool:
+    """Whether a subclass or wrapper steps otherwise than the class whose claims it inherits."""
+    return any(outranks(env, name, "deterministic") for name in ("step", "step_from_bits"))
+
+
+def count_observations(env: Environment) -> int | None:
+    """How many there are, if an observation is one integer."""
+    return getattr(env, "num_states", None) or getattr(env, "num_observations", None)
 
 
 def if_random(env: Environment, streams: Stream) -> Stream | None:
@@ -55,9 +71,13 @@ def if_random(env: Environment, streams: Stream) -> Stream | None:
 
 
 def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -> Transition:
-    """One step by the fastest means that `env` offers. The state keeps its dtypes."""
+    """One step by the fastest means that `env` offers. The state keeps its dtypes.
+
+    After termination the state is never read, but a tree of fixed shape goes on stepping it.
+    Where that could hang, the last live state takes its place.
+    """
     stream = stream or Stream.from_seeds(jnp.uint32(0))
-    if hasattr(env, "step_from_bits"):
+    if takes_bits(env):
         results = env.step_from_bits(stream.first, state, action)
     else:
         results = env.step(stream.keys(), state, action)
@@ -76,8 +96,10 @@ def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -
             raise ValueError(
                 f"env.step returned a {name} of shape {list(jnp.shape(value))}. Return a scalar."
             )
-    after = jax.tree.map(like, state, after)
-    return after, jnp.asarray(reward), jnp.asarray(terminated, bool)
+    after, terminated = jax.tree.map(like, state, after), jnp.asarray(terminated, bool)
+    if (reading := read(env)) and reading.has_loops:
+        after = jax.tree.map(partial(jnp.where, terminated), state, after)
+    return after, jnp.asarray(reward), terminated
 
 
 def like(old: Array, new: ArrayLike) -> Array:
@@ -92,14 +114,14 @@ def like(old: Array, new: ArrayLike) -> Array:
 
 
 @Compiled
-def _start(env: Environment) -> tuple[State, Observation]:
+def _start(env: Environment, snapshot: Hashable) -> tuple[State, Observation]:
     state = env.reset(jax.random.key(0))
     return state, env.observe(jax.tree.map(jnp.asarray, state))
 
 
 def first_state(env: Environment) -> tuple[State, Observation]:
     """The shapes and dtypes of a state and of its observation."""
-    return _start.shapes(env)
+    return _start.shapes(env, snapshot(env))
 
 
 def step_size(env: Environment) -> tuple[int, int]:
@@ -111,11 +133,10 @@ def step_size(env: Environment) -> tuple[int, int]:
 
 
 def widened(env: Environment, states: State) -> State:
-    """Give integer fields at least the dtypes of `env.reset`, so that later states fit them."""
+    """Give each field at least the dtype of `env.reset`, so that later states fit it."""
 
     def widen(given: Array, own: Array) -> Array:
-        is_integer = jnp.issubdtype(given.dtype, jnp.integer)
-        return given.astype(jnp.promote_types(given.dtype, own.dtype)) if is_integer else given
+        return given if is_key(given) else given.astype(jnp.promote_types(given.dtype, own.dtype))
 
     return jax.tree.map(widen, states, first_state(env)[0])
 

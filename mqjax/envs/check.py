@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from mqjax import checks
-from mqjax.backend import fingerprint
-from mqjax.envs.base import check_interface
+from mqjax import checks, snapshots, traces
+from mqjax.backend import fingerprint, is_tracing
+from mqjax.envs.base import check_interface, is_deterministic
 from mqjax.envs.programs import Program
-from mqjax.envs.trials import trial_faults
+from mqjax.envs.reading import FORESEEN, read, traced
+from mqjax.envs.trials import NOT_DETERMINISTIC, play_twice, trial_faults
 
 _PURE = "Take every random number from the key, keep counters in the state, and change nothing."
-_TRACEABLE = "Use jax.numpy on states and actions, and jnp.where in place of if, int() and float()."
 # Impurity shows as traces that differ. A coin that Python tosses needs several to show.
 _TRACES = 8
+
+_upheld: set[tuple[str, str]] = set()  # the environments whose `deterministic` has survived play
 
 
 class _Report:
@@ -61,10 +63,31 @@ def check_env(env: Any) -> None:
             if results is not None:
                 report.stop(*(f"env.{name} {fault}" for fault in _result_faults(state, results)))
     if report.playable:
+        report.faults += [FORESEEN] * traced(env).is_foreseeable
         report.faults += trial_faults(env)
     if report.faults:
         listed = "".join(f"\n- {fault}" for fault in report.faults)
         raise ValueError(f"env={type(env).__name__} is not a sound environment:{listed}")
+
+
+def refuse_unsound(env: Any, *, looks_ahead: bool) -> None:
+    """The part of `check_env` that every use runs: faults that are certain, and would be silent."""
+    if (reading := read(env)) is None:
+        return
+    if looks_ahead and reading.is_foreseeable:
+        raise ValueError(FORESEEN)
+    if not snapshots.remembered(_traces_alike, env):
+        check_env(env)
+    # It may read its key only for what is never used, which play can tell.
+    if reading.reads_key and is_deterministic(env) and not is_tracing():
+        claim = reading.digest, traces.digest_of_arrays(env)
+        if claim not in _upheld and play_twice(env)[0].differs.any():
+            raise ValueError(NOT_DETERMINISTIC)
+        _upheld.add(claim)
+
+
+def _traces_alike(env: Any) -> bool:
+    return traced(env) == read(env)
 
 
 def _traced(report: _Report, env: Any, name: str, *examples: PyTree) -> PyTree:
@@ -93,8 +116,7 @@ def _traced(report: _Report, env: Any, name: str, *examples: PyTree) -> PyTree:
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), examples)
         jax.eval_shape(lambda arrays, *rows: jax.vmap(partial(call, arrays))(*rows), arrays, *batch)
     except Exception as error:  # the user's code may raise anything
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        report.stop(f"env.{name} fails under jax.jit or jax.vmap ({cause}). {_TRACEABLE}")
+        report.stop(traces.untraceable(f"env.{name}", error))
         return None
     if len({program.formulas() for program in programs}) > 1:
         impurities.add("gives other results for the same arguments")

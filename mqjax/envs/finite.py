@@ -1,5 +1,6 @@
 """Markov decision processes given as tables."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -32,6 +33,7 @@ class FiniteMDP(eqx.Module):
     terminal: Bool[Array, " S"]
     start: Float[Array, " S"]
     time_limit: int | None = eqx.field(static=True)
+    assumptions: tuple[str, ...] = eqx.field(static=True)  # made in reading the arrays
     _successors: Categorical
     _start: Categorical
 
@@ -59,16 +61,17 @@ class FiniteMDP(eqx.Module):
         checks.shape("rewards", rewards, SA=(states, actions), SAS=transitions.shape)
         self.terminal = _terminal_flags(terminal, states)
 
+        start = ~self.terminal / (~self.terminal).sum() if start is None else start
+        start = checks.finite_array("start", start)
+        checks.shape("start", start, S=(states,))
+        self.assumptions = tuple(_assumptions(transitions, rewards, self.terminal, start))
+
         ended = self.terminal[:, None, None]
         transitions = xp.where(ended, np.eye(states)[:, None], transitions)
         self.transitions = checks.probabilities("transitions", transitions)
         self.rewards = xp.where(ended if rewards.ndim == 3 else ended[..., 0], 0.0, rewards)
         self.time_limit = time_limit
         self._successors = Categorical(self.transitions.reshape(-1, states))
-
-        start = ~self.terminal / (~self.terminal).sum() if start is None else start
-        start = checks.finite_array("start", start)
-        checks.shape("start", start, S=(states,))
         self.start = checks.probabilities("start", start)
         self._start = Categorical(self.start[None])
 
@@ -114,14 +117,43 @@ class FiniteMDP(eqx.Module):
         checks.scalar("discount", discount, "[0, 1)", "Use a discount such as 0.99.")
         rewards, onward = self.expected_rewards(), float(discount) * self.onward()
         states, policy = np.arange(self.num_states), rewards.argmax(1)
+        # Actions that tie up to rounding must not take turns for ever, so each change of a state's
+        # action doubles the margin by which the next has to win.
+        margins = np.full(self.num_states, 4 * np.finfo(float).eps)
         while True:
-            system = np.eye(self.num_states) - onward[states, policy]
-            q = rewards + onward @ np.linalg.solve(system, rewards[states, policy])
-            # Actions that tie up to rounding must not take turns for ever.
-            better = q.max(1) > q[states, policy] + 1e-13 * abs(q).max() / (1 - float(discount))
+            values = _policy_values(onward[states, policy], rewards[states, policy])
+            q = rewards + onward @ values
+            # Rounding is judged by the terms in each q: a huge one elsewhere has no part in it.
+            sizes = abs(rewards) + onward @ abs(values) + 1e-16 * abs(values).max()
+            size = sizes[states, policy] + sizes[states, q.argmax(1)]
+            better = q.max(1) > q[states, policy] + margins * size
             if not better.any():
                 return q
-            policy = np.where(better, q.argmax(1), policy)
+            policy, margins = np.where(better, q.argmax(1), policy), margins * (1 + better)
+
+
+def _policy_values(onward: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """One round of refinement keeps a small value accurate beside a huge one."""
+    from scipy.linalg import lu_factor, lu_solve  # slow to import, and only finite problems need it
+
+    factors = lu_factor(system := np.eye(len(rewards)) - onward)
+    values = lu_solve(factors, rewards)
+    return values + lu_solve(factors, rewards - system @ values)
+
+
+def _assumptions(transitions: Any, rewards: Any, terminal: Any, start: Any) -> Iterator[str]:
+    if checks.is_traced(transitions, rewards, terminal, start):
+        return
+    states, actions, _ = transitions.shape
+    if states == actions > 1:
+        yield (
+            f"with {states} states and as many actions, transitions is taken as [S, A, S] and "
+            "rewards as [S, A]. Arrays with the action first need their first two axes swapped."
+        )
+    yield from checks.renormalised("transitions", transitions[~terminal])
+    yield from checks.renormalised("start", start)
+    if rewards[terminal].any():
+        yield "the rewards of terminal states are ignored. Pay them on the step that arrives."
 
 
 def _terminal_flags(terminal: Any, states: int) -> Any:

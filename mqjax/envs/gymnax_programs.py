@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import threading
 import warnings
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jaxtyping import Array, Bool, PyTree
 from mqjax.backend import fingerprint
 from mqjax.envs.base import Observation, State, like
 from mqjax.envs.programs import Program
+from mqjax.snapshots import snapshot
 
 # Catching warnings changes global state, and worker threads trace too.
 _ONE_AT_A_TIME = threading.RLock()
@@ -33,9 +35,15 @@ class Source:
 
     def __init__(self, env: Any, params: Any, grid: np.ndarray | None) -> None:
         self.env, self.params, self.grid = copy.copy(env), params, grid
+        self._token = object()
         # The fields by name, since the parameters' class need not be a pytree.
         parts = vars(env), vars(params), grid
         self._identity = type(env), type(params), jax.tree.structure(parts), fingerprint(parts)
+
+    def snapshot(self) -> Hashable:
+        """Tracing is slow, so code that no snapshot covers is traced only once for each source."""
+        present = snapshot(self.env, self.params)
+        return present if isinstance(present, tuple) else self._token
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Source) and self._identity == other._identity
@@ -54,8 +62,11 @@ class Programs(NamedTuple):
 
 
 @lru_cache(256)
-def programs(source: Source, x64: bool) -> Programs:
-    """In 64 bits if `x64` and the environment's code allows it, and otherwise in 32."""
+def programs(source: Source, x64: bool, snapshot: Hashable) -> Programs:
+    """In 64 bits if `x64` and the environment's code allows it, and otherwise in 32.
+
+    A new `snapshot` of that code has it traced anew.
+    """
     if not x64:
         with jax.enable_x64(False):
             return _trace(source)
@@ -65,7 +76,7 @@ def programs(source: Source, x64: bool) -> Programs:
         with _ONE_AT_A_TIME, strict, jax.enable_x64(True):
             return _trace(source)
     except (TypeError, FutureWarning):
-        return programs(source, False)
+        return programs(source, False, snapshot)
 
 
 def canonical(tree: PyTree) -> PyTree:

@@ -1,6 +1,5 @@
 """Other people's JAX code, read as a jaxpr: to speed it up, and to prove things about it."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -10,8 +9,8 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
-from mqjax.backend import fingerprint
-from mqjax.envs.trigonometry import sincos
+from mqjax import traces
+from mqjax.envs.trigonometry import sincos, within_a_turn
 from mqjax.jaxprs import interpret, unchanged
 
 # Up to here, selecting over a whole array beats a scatter, which also splits the kernel.
@@ -38,7 +37,7 @@ class Program:
         ignores that argument if its digest is the same under two names.
         """
         names = [first, *map(str, range(1, len(self._jaxpr.in_avals)))]
-        return tuple(interpret(self._jaxpr, names, _digest, lambda x: repr(fingerprint(x))))
+        return tuple(traces.formulas(self._jaxpr, names))
 
 
 def _converted(value: Any, example: Any) -> Any:
@@ -70,16 +69,8 @@ def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     """One operation, in a form that XLA vectorises if there is one."""
     primitive = equation.primitive
     if primitive.name in ("sin", "cos"):
-        return [sincos(jnp.asarray(operands[0]))[primitive.name == "cos"]]
+        return [sincos(within_a_turn(jnp.asarray(operands[0])))[primitive.name == "cos"]]
     if primitive.name == "scatter" and _sets_one_window(equation):
         array, place, window = map(jnp.asarray, operands)
         return [_with_window(array, place, window, equation.params["dimension_numbers"])]
     return unchanged(equation, operands)
-
-
-def _digest(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    if equation.primitive.name == "stop_gradient":
-        return operands
-    # Each trace makes its own function objects, and their text has their addresses.
-    text = re.sub("0x[0-9a-f]+", "", f"{equation.primitive.name} {equation.params} {operands}")
-    return [hash(f"{text} {index}") for index in range(len(equation.outvars))]

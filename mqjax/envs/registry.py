@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,11 +17,14 @@ from mqjax.envs.cartpole import CartPole
 from mqjax.envs.finite import FiniteMDP
 from mqjax.envs.garnet import random_mdp
 from mqjax.envs.toy_text import from_table
+from mqjax.parameters import typed_like
 from mqjax.spelling import choice
 
 _NATIVE: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot-v1": Acrobot}
 _TABLES = "FrozenLakeEnv", "CliffWalkingEnv", "TaxiEnv"
 _MNIST = "MNISTBandit-bsuite"
+
+Maker = Callable[[str, dict[str, Any]], Any]
 
 
 def ids() -> list[str]:
@@ -35,17 +38,31 @@ def make(name: str, /, **parameters: Any) -> Any:
     `parameters` are a gymnax environment's `EnvParams` fields, its constructor's arguments or
     `actions`; a toy-text environment's arguments; or, for "random", those of `random_mdp`.
     """
+    known, maker = _found(name)
+    with jax.core.eval_context():  # constructors read their arrays, even inside a jit
+        return maker(known, read_parameters(known, parameters))
+
+
+def read_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """As `make` reads them: each of the kind of its default."""
+    if not parameters:
+        return {}
+    known, maker = _found(name)
+    with jax.core.eval_context():
+        return typed_like(_DEFAULTS[maker](known), parameters)
+
+
+def _found(name: str) -> tuple[str, Maker]:
     spelt = str(name).strip().lower()
     if spelt == _MNIST.lower():
         raise ValueError(DOWNLOADS)
     for known, maker in _makers():
         if known.lower() == spelt:
-            with jax.core.eval_context():  # constructors read their arrays, even inside a jit
-                return maker(known, parameters)
-    return make(choice("environment", name, ids()))
+            return known, maker
+    return _found(choice("environment", name, ids()))
 
 
-def _makers() -> Iterator[tuple[str, Callable[[str, dict[str, Any]], Any]]]:
+def _makers() -> Iterator[tuple[str, Maker]]:
     """Each id with its maker, lazily and the cheapest imports first."""
     yield from dict.fromkeys(_NATIVE, _native).items()
     yield "random", _random
@@ -69,16 +86,12 @@ def _native(name: str, parameters: dict[str, Any]) -> CartPole | Acrobot | Gymna
 
 
 def _random(name: str, parameters: dict[str, Any]) -> FiniteMDP:
-    return random_mdp(**_spelt(name, parameters, _arguments(random_mdp)))
+    return random_mdp(**_spelt(name, parameters, _random_defaults(name)))
 
 
 def _toy_text(name: str, parameters: dict[str, Any]) -> FiniteMDP:
-    import gymnasium
-    from gymnasium.envs.registration import load_env_creator
-
-    spec = gymnasium.spec(name)
-    creator = load_env_creator(str(spec.entry_point))
-    given = spec.kwargs | _spelt(name, parameters, [*_arguments(creator), "max_episode_steps"])
+    spec, creator = _toy_text_source(name)
+    given = spec.kwargs | _spelt(name, parameters, _toy_text_defaults(name))
     if given.get("fickle_passenger"):
         raise ValueError(
             f"fickle_passenger={given['fickle_passenger']!r} is not in Taxi's table: it acts on "
@@ -98,7 +111,7 @@ def _gymnax(name: str, parameters: dict[str, Any], ranges: Any = None) -> Gymnax
 
     env, params = gymnax.make(name)
     fields = [field.name for field in dataclasses.fields(params)]
-    given = _spelt(name, parameters, [*fields, *_arguments(type(env)), "actions"])
+    given = _spelt(name, parameters, _gymnax_defaults(name))
     actions = given.pop("actions", None)
     changes = {
         field: _as_field(field, given.pop(field), getattr(params, field))
@@ -111,12 +124,48 @@ def _gymnax(name: str, parameters: dict[str, Any], ranges: Any = None) -> Gymnax
         return Gymnax(env, dataclasses.replace(params, **changes), actions=actions, ranges=ranges)
 
 
-def _arguments(function: Callable[..., Any]) -> list[str]:
-    return [name for name in inspect.signature(function).parameters if name != "render_mode"]
+def _toy_text_source(name: str) -> tuple[Any, Callable[..., Any]]:
+    import gymnasium
+    from gymnasium.envs.registration import load_env_creator
+
+    spec = gymnasium.spec(name)
+    return spec, load_env_creator(str(spec.entry_point))
 
 
-def _spelt(name: str, parameters: dict[str, Any], valid: list[str]) -> dict[str, Any]:
-    return {choice(f"{name} parameter", key, valid): value for key, value in parameters.items()}
+def _random_defaults(name: str) -> dict[str, Any]:
+    return _arguments(random_mdp)
+
+
+def _toy_text_defaults(name: str) -> dict[str, Any]:
+    spec, creator = _toy_text_source(name)
+    return _arguments(creator) | {"max_episode_steps": spec.max_episode_steps or 100}
+
+
+def _gymnax_defaults(name: str) -> dict[str, Any]:
+    import gymnax
+
+    env, params = gymnax.make(name)
+    return _arguments(type(env)) | vars(params) | {"actions": None}
+
+
+_DEFAULTS: dict[Maker, Callable[[str], dict[str, Any]]] = {
+    _native: _gymnax_defaults,
+    _random: _random_defaults,
+    _toy_text: _toy_text_defaults,
+    _gymnax: _gymnax_defaults,
+}
+
+
+def _arguments(function: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    return {name: one.default for name, one in parameters.items() if name != "render_mode"}
+
+
+def _spelt(name: str, parameters: dict[str, Any], valid: Iterable[str]) -> dict[str, Any]:
+    spelt = {choice(f"{name} parameter", key, valid): value for key, value in parameters.items()}
+    if len(spelt) < len(parameters):
+        raise ValueError(f"{name} is given a parameter twice, among {list(parameters)}. Keep one.")
+    return spelt
 
 
 def _as_field(field: str, value: Any, default: Any) -> Any:

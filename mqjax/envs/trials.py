@@ -10,7 +10,13 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from mqjax.arrays import as_jax, where
-from mqjax.envs.base import first_state, is_deterministic, like
+from mqjax.envs.base import count_observations, first_state, is_deterministic, like
+from mqjax.state_numbers import out_of_range
+
+NOT_DETERMINISTIC = (
+    "env.deterministic is true, but env.step gives other results for other keys. "
+    "Set deterministic=False."
+)
 
 _RUNS = 32
 # Compiling takes far longer than playing.
@@ -29,20 +35,28 @@ class Play(NamedTuple):
     reward: Any
     terminated: Any
     differs: Any  # whether another key gave another result
+    wraps: Any  # whether an integer of a live state was past the range of its field
 
 
 def trial_faults(env: Any) -> Iterator[str]:
-    play, replay = _play_twice(env)
+    play, replay = play_twice(env)
     if not all(map(partial(np.array_equal, equal_nan=True), play, replay)):
         yield (
             "env is impure: the same keys and actions gave other episodes. "
             "Take every random number from the key, in callbacks too."
         )
     if play.differs.any():
+        yield NOT_DETERMINISTIC
+    if play.wraps.any():
         yield (
-            "env.deterministic is true, but env.step gives other results for other keys. "
-            "Set deterministic=False."
+            "env.step returned an integer that does not fit the dtype that env.reset gives it. "
+            "Start from a wider one, such as jnp.int32."
         )
+    seen = play.observation
+    if (count := count_observations(env)) and (
+        fault := out_of_range(int(seen.min()), int(seen.max()), count)
+    ):
+        yield fault
     lives = ~play.terminated
     # What follows from a bad state is not a fault of its own.
     sound = np.isfinite(play.before).all(1)
@@ -63,7 +77,7 @@ def trial_faults(env: Any) -> Iterator[str]:
         )
 
 
-def _play_twice(env: Any) -> list[Play]:
+def play_twice(env: Any) -> list[Play]:
     env = as_jax(env)
     size = sum(leaf.size for leaf in jax.tree.leaves(first_state(env)))
     steps = min(max(2**15 // max(size, 1), 32), 256)  # fewer where each costs more
@@ -81,12 +95,13 @@ def _play_twice(env: Any) -> list[Play]:
         rows = jax.vmap(_row)(results)
         differs = ((rows[0] != rows[-1]) & ~jnp.isnan(rows).all(0)).any()
         after, reward, terminated = jax.tree.map(lambda x: x[0], results)
-        after, terminated = jax.tree.map(like, state, after), terminated.astype(bool)
+        given, after, terminated = after, jax.tree.map(like, state, after), terminated.astype(bool)
+        wraps = ~terminated & jnp.array(jax.tree.leaves(jax.tree.map(_wraps, given, after))).any()
         # The state in which an episode ends is never read, so it may be random.
         differs &= ~(results[2].all() & (results[1][0] == results[1][-1]))
         seen = map(_row, (start, state, after, env.observe(state)))
         age = jnp.where(terminated, 0, (age + 1) % limit)
-        return (after, age), Play._make((*seen, reward, terminated, differs))
+        return (after, age), Play._make((*seen, reward, terminated, differs, wraps))
 
     def run(seeds: Array, actions: Array) -> Play:
         state = jax.tree.map(jnp.zeros_like, jax.eval_shape(reset, jax.random.key(0)))
@@ -100,6 +115,10 @@ def _play_twice(env: Any) -> list[Play]:
     actions = np.array([rng.choice(len(taste), steps, p=taste) for taste in tastes], np.int32)
     play = jax.jit(jax.vmap(run), compiler_options=QUICKLY)
     return [Play._make(np.concatenate(np.asarray(x)) for x in play(seeds, actions)) for _ in "12"]
+
+
+def _wraps(given: Array, kept: Array) -> Array:
+    return (given != kept).any() if jnp.issubdtype(given.dtype, jnp.integer) else jnp.array(False)
 
 
 def _row(tree: PyTree) -> Array:

@@ -36,6 +36,7 @@ def analyze(
     least_eta = smallest_stable_eta(found)
     return _plain(
         {
+            "assumptions": list(found.assumptions),
             "discount": found.discount,
             "optimal_q": found.optimal_q,
             "projected_optimal_q": found.project(found.optimal_q),

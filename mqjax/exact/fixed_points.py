@@ -44,8 +44,7 @@ def fixed_point(model: Model, depth: int = 1, eta: float = 0.0) -> FixedPoint:
     def note(weights: np.ndarray) -> None:
         q = model.q(weights)
         q[abs(q) < 1e-13 * model.scale] = 0
-        size = max(abs(q).max(), model.scale)
-        if not any(abs(q - point.q).max() <= 1e-7 * size for point in points):
+        if not any((abs(q - point.q) <= 1e-7 * model.sizes(q)).all() for point in points):
             rate = growth_rate(model, q, depth, eta, cheap=proof is not None)
             stable = True if proof else None if rate is None else rate < 0
             bound = guarantees.error_bound(model, depth, eta)

@@ -12,10 +12,13 @@ import numpy as np
 from scipy import sparse
 
 from mqjax import checks
-from mqjax.assembly import experiment
+from mqjax.assembly import assemble
+from mqjax.configs import Resolver
 from mqjax.envs import FiniteMDP
 from mqjax.features import Table, Tabular
 from mqjax.lookahead import Lookahead
+from mqjax.overrides import outranks
+from mqjax.settings import single
 from mqjax.sources import Distribution
 from mqjax.training.experiment import Experiment
 
@@ -25,6 +28,7 @@ SMALL = 200  # states up to which searches are thorough, and extras are worked o
 
 _SPARSE_FROM, _SPARSE_DENSITY = 10_000, 0.05
 _ROWS_AT_ONCE = 128
+_LEAK = 1e-4  # of the largest |q|, whose rounding reaches all entries through shared features
 
 
 class Model:
@@ -34,7 +38,7 @@ class Model:
     those tables.
     """
 
-    def __init__(self, whole: Experiment) -> None:
+    def __init__(self, whole: Experiment, assumptions: tuple[str, ...] = ()) -> None:
         env, source, q = whole.env, whole.source, whole.q
         if not (
             isinstance(env, FiniteMDP)
@@ -45,7 +49,12 @@ class Model:
                 f"{type(env).__name__} with source={type(source).__name__} has no exact analysis. "
                 "Use a finite problem with source='distribution'."
             )
-        self.env, self.discount = env, float(whole.discount)
+        if outranks(env, "observe", "optimal_q"):
+            raise ValueError(
+                f"env={type(env).__name__} replaces observe, which the exact analysis does not "
+                "call. Give what q sees as a table of features."
+            )
+        self.env, self.discount, self.assumptions = env, float(whole.discount), assumptions
         self.shape = env.num_states, env.num_actions
         self.live = np.repeat(~np.asarray(env.terminal), env.num_actions)
         self.mu = np.asarray(source.probabilities, float).ravel()
@@ -73,15 +82,19 @@ class Model:
 
     def error(self, q: np.ndarray) -> float:
         """‖q − q*‖, and 0 if that is only rounding."""
-        error = float(abs(q - self.optimal_q).ravel()[self.live].max())
-        return error if error > 1e-11 * self.scale else 0.0
+        gaps = abs(q - self.optimal_q)
+        return float((gaps * (gaps > 1e-11 * self.sizes(self.optimal_q))).ravel()[self.live].max())
+
+    def sizes(self, q: np.ndarray) -> np.ndarray:
+        """For each entry of q, the size against which its rounding is judged."""
+        return np.maximum(abs(q), max(self.scale, abs(q.max(-1)).max(), _LEAK * abs(q).max()))
 
     @cached_property
     def scale(self) -> float:
-        """The size of the numbers that go into a fixed point, against which rounding is judged."""
-        return float(
-            max(abs(self.optimal_q).max(), (abs(self.X) @ abs(self.untrained_weights)).max())
-        )
+        """The size of the numbers that go into a fixed point. A ruinous action's q is not one."""
+        untrained = (abs(self.X) @ abs(self.untrained_weights)).max()
+        values, largest = abs(self.optimal_q.max(1)).max(), abs(self.optimal_q).max()
+        return float(max(values, _LEAK * largest, untrained))
 
     def bellman(self, q: Any, depth: int = 1) -> np.ndarray:
         """Hⁿq."""
@@ -167,10 +180,11 @@ def model(problem: str | Mapping[str, Any] | Experiment | Model) -> Model:
     """The model of a problem's name or file, of settings, or of an experiment."""
     if isinstance(problem, Model):
         return problem
-    if not isinstance(problem, Experiment):
-        settings = problem if isinstance(problem, Mapping) else {"problem": problem}
-        problem = experiment({"dtype": "float64", **settings})
-    return Model(problem)
+    if isinstance(problem, Experiment):
+        return Model(problem, getattr(problem.env, "assumptions", ()))
+    settings = problem if isinstance(problem, Mapping) else {"problem": problem}
+    config = Resolver()(single({"dtype": "float64", **settings}))
+    return Model(assemble(config), config.problem.assumptions)
 
 
 def check_eta(eta: Any) -> float:

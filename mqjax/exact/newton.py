@@ -78,8 +78,7 @@ class Equation(NamedTuple):
         # Rounding in the projection grows with the condition number of C.
         values = self.model.spectrum[0]
         precision = min(max(1e-11, 1e-15 * values.max() / (values.min() + self.eta)), 1e-6)
-        tolerance = precision * max(abs(q).max(), self.model.scale)
-        solved = abs(self.model.q(image - weights)).max() <= tolerance
+        solved = (abs(self.model.q(image - weights)) <= precision * self.model.sizes(q)).all()
         return bool(solved), policies
 
     def _solve(self, policies: Policies) -> tuple[np.ndarray, bool]:

@@ -26,8 +26,7 @@ def growth_rate(
     if cheap and len(model.spectrum[0]) > _MOST_EIGENVALUES:
         return None
     levels = np.array(model.iterates(q, depth - 1))
-    scale = max(abs(levels).max(), model.scale)
-    greedy = levels >= levels.max(2, keepdims=True) - 1e-9 * scale
+    greedy = levels >= levels.max(2, keepdims=True) - 1e-9 * model.sizes(levels)
     greedy[:, ~model.reached] = np.arange(model.shape[1]) == 0
     rate = _without_decay(model, greedy.tobytes(), depth)
     return None if rate is None else rate - eta

@@ -6,9 +6,10 @@ the run to which an element belongs. Weights end in a lane axis too, of size 1 i
 
 import abc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -16,6 +17,7 @@ from mqjax.arrays import pick
 from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Observation
+from mqjax.overrides import outranks
 
 Code: TypeAlias = PyTree
 """φ in whatever compact form its map likes. It does not depend on the weights."""
@@ -37,6 +39,8 @@ class Features(eqx.Module):
 
     else:
         size: eqx.AbstractVar[int]  # K, the length of φ: a field, an attribute or a property
+
+    defined_by: ClassVar[str] = ""  # the method that a subclass writes to give φ
 
     @property
     def num_actions(self) -> int | None:
@@ -73,6 +77,23 @@ class Features(eqx.Module):
     def check_fits(self, observation: Observation, num_states: int | None) -> None:
         """Refuse an environment by the shape of its observation or its number of states."""
 
+    def check_consistent(self) -> None:
+        """Refuse a subclass that changes φ only where q and its update do not read it."""
+        for name in {"__call__", "active"} - {self.defined_by}:
+            if all(outranks(self, name, used) for used in ("unpack", "encode", "values")):
+                raise ValueError(
+                    f"features={type(self).__name__} overrides {name}, which q never calls. Derive "
+                    "it from mq.features.Dense, or from Sparse and give it `active` alone."
+                )
+
+    def users_work(self, weights: Float[Array, "*A K"], observation: Observation) -> PyTree:
+        """Whatever code of the user's this map can run, for a digest of its trace."""
+        if type(self).values.__module__.startswith("mqjax."):
+            return self(observation)
+        code = self.encode(jax.vmap(jax.vmap(self.unpack))(_as_one_pair(observation)))
+        values = self.values(lane := weights[..., None], code)
+        return values, self.add(lane, code, values)
+
     def unpack(self, observation: Observation) -> PyTree:
         """Split one observation into parts that `vmap` will keep as separate arrays."""
         return observation
@@ -88,6 +109,14 @@ class Features(eqx.Module):
     @abc.abstractmethod
     def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
         """weights + Σ amount · φ(s, a), over actions and the batch."""
+
+    def gradient(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
+        """Σ amount · φ(s, a), with φ the gradient of q at these weights."""
+        return self.add(jnp.zeros_like(weights), code, amounts)
+
+    def masked(self, weights: Weights, code: Code, values: Array) -> Array | None:
+        """Which of these values only mark an action as illegal; None if none can."""
+        return None
 
     def taken(self, weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:
         """q(s, a), and a function that adds Σ amount · φ(s, a) to any weights.
@@ -106,6 +135,10 @@ class Features(eqx.Module):
     def fixed(self) -> Self:
         """This map, without drawing initial weights."""
         return self
+
+
+def _as_one_pair(observation: Observation) -> Observation:
+    return jax.tree.map(lambda x: x[None, None], observation)
 
 
 def per_action(amounts: PerPair, action: Actions, num_actions: int) -> Amounts:

@@ -1,7 +1,7 @@
 """What the maps that cover a box of observations share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ class OverBox(Features):
 
     low: tuple[float, ...] = eqx.field(static=True)
     high: tuple[float, ...] = eqx.field(static=True)
+
+    defined_by: ClassVar[str] = "encode"
 
     def check_fits(self, observation: Any, num_states: int | None) -> None:
         if (given := getattr(observation, "shape", None)) != (len(self.low),):

@@ -1,14 +1,14 @@
 """Features that are written out in full, such as a user's function."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mqjax import checks
+from mqjax import checks, traces
 from mqjax.backend import Packed, separately
 from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features.base import Amounts, Features, Weights, spread
@@ -21,6 +21,8 @@ class Dense(Features):
 
     If φ depends on the action too, it also gives `num_actions`, and returns [A, K].
     """
+
+    defined_by: ClassVar[str] = "__call__"
 
     @property
     def is_wide(self) -> bool:
@@ -69,7 +71,8 @@ class Function(Dense):
     ) -> None:
         self.function = Packed.of(checks.function("features", function))
         arguments = (first_state(env)[1], jnp.int32(0))[: 1 + of_action]
-        phi = jax.eval_shape(lambda *given: jnp.asarray(function(*given)), *arguments)
+        with traces.tracing("the feature map"):
+            phi = jax.eval_shape(lambda *given: jnp.asarray(function(*given)), *arguments)
         if len(phi.shape) != 1 or not phi.size:
             raise ValueError(
                 f"the feature function returned shape {list(phi.shape)}. Return one vector."

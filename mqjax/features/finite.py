@@ -11,6 +11,7 @@ from mqjax import checks
 from mqjax.arrays import FEW_ROWS, add_columns, columns, pick, total
 from mqjax.features.base import Amounts, Features, Weights, spread
 from mqjax.features.box import MAX_FEATURES
+from mqjax.state_numbers import if_in_range, state_number
 
 States = Int[Array, "*batch"]
 
@@ -37,13 +38,16 @@ class Tabular(Features):
         return num_actions
 
     def __call__(self, observation: Int[Array, ""]) -> Float[Array, " S"]:
-        return jax.nn.one_hot(observation, self.num_states)
+        return jax.nn.one_hot(state_number(observation), self.num_states)
 
     def check_fits(self, observation: Any, num_states: int | None) -> None:
         _check_state_numbers(observation, num_states, self.num_states)
 
+    def unpack(self, observation: Int[Array, ""]) -> States:
+        return state_number(observation)
+
     def values(self, weights: Weights, code: States) -> Float[Array, "A *batch"]:
-        return _look_up(weights, code)
+        return if_in_range(code, self.num_states, _look_up(weights, code))
 
     def add(self, weights: Weights, code: States, amounts: Amounts) -> Weights:
         if self.is_wide:
@@ -78,17 +82,22 @@ class Table(Features):
         return len(self.table) > FEW_ROWS
 
     def __call__(self, observation: Int[Array, ""]) -> Float[Array, "A K"]:
-        return jnp.asarray(self.table)[observation]
+        return jnp.asarray(self.table)[state_number(observation)]
 
     def check_fits(self, observation: Any, num_states: int | None) -> None:
         _check_state_numbers(observation, num_states, len(self.table))
+
+    def unpack(self, observation: Int[Array, ""]) -> States:
+        return state_number(observation)
 
     def values(self, weights: Weights, code: States) -> Float[Array, "A *batch"]:
         table = jnp.asarray(self.table)
         # Work out q in every state, or only where it is asked for: whichever is less.
         if not self.is_wide or len(table) * weights.shape[-1] <= code.size:
-            return _look_up((table.swapaxes(0, 1)[..., None] * weights).sum(2), code)
-        return jnp.moveaxis((table[code] * weights.T[:, None]).sum(-1), -1, 0)
+            q = _look_up((table.swapaxes(0, 1)[..., None] * weights).sum(2), code)
+        else:
+            q = jnp.moveaxis((table[code] * weights.T[:, None]).sum(-1), -1, 0)
+        return if_in_range(code, len(table), q)
 
     def add(self, weights: Weights, code: States, amounts: Amounts) -> Weights:
         table = jnp.asarray(self.table)

@@ -14,6 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -23,7 +24,10 @@ from mqjax.backend import Packed, separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Observation
 from mqjax.features.base import Actions, Adder, Amounts, Features, PerPair, Weights, per_action
+from mqjax.mlp import MLP
 from mqjax.products import written_out
+
+_MASK = -1e6  # networks mark illegal actions with values such as -1e9 and -inf
 
 
 class Inputs(eqx.Module):
@@ -89,7 +93,28 @@ class Network(Features):
         return written_out(self._forward, code, separately(self._parts, weights.T))
 
     def add(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
-        return weights + self._with_gradient(weights, code)[1](amounts)
+        return weights + self.gradient(weights, code, amounts)
+
+    def gradient(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
+        return self._with_gradient(weights, code)[1](amounts)
+
+    def masked(self, weights: Weights, code: Inputs, values: Array) -> Array | None:
+        """A mask is hugely negative even at zero weights, where a value that has diverged is 0."""
+        if isinstance(self.skeleton.unpacked(), MLP):
+            return None
+
+        def at_zero() -> Array:
+            return self.values(jnp.zeros_like(weights), code) <= _MASK
+
+        shape = jax.eval_shape(at_zero).shape
+        return lax.cond((values <= _MASK).any(), at_zero, lambda: jnp.zeros(shape, bool))
+
+    def users_work(self, weights: Float[Array, " K"], observation: Observation) -> PyTree:
+        def values(weights: Array) -> Array:
+            return jnp.asarray(self.with_weights(weights)(observation))
+
+        q, backward = jax.vjp(values, weights)
+        return q, backward(q), self.make and weights_of(self.make(jax.random.key(0)))
 
     def taken(self, weights: Weights, code: Inputs, action: Actions) -> tuple[PerPair, Adder]:
         q, gradient = self._with_gradient(weights, code)

@@ -1,7 +1,7 @@
 """Features of which only a few are active at a time. Their length costs memory, but no time."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ Active = tuple[Int[Array, "active *batch"], Float[Array, "active *batch"]]
 
 class Sparse(Features):
     """A subclass gives `size` and `active`."""
+
+    defined_by: ClassVar[str] = "active"
 
     @abc.abstractmethod
     def active(self, observation: Observation) -> Active:
@@ -62,5 +64,6 @@ class Sparse(Features):
         checks.shape("the values from features.active", values, N=indices.shape)
         checks.indices("the indices from features.active", indices, self.size)
         # JAX would clamp an index that is out of range. This way the run shows as diverged.
+        indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
         inside = (indices >= 0) & (indices < self.size)
         return jnp.where(inside, indices, 0).astype(jnp.int32), jnp.where(inside, values, jnp.nan)

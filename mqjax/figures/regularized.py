@@ -10,7 +10,7 @@ from mqjax import exact, papers, plots
 _RULES = {
     "q-learning": "Regularized Q-learning",
     "regularized-target": "regularized target",
-    "target-network": "truncated target network",
+    "truncated-target": "truncated target network",
     "coupled": "coupled Q-learning",
     "greedy-gq": "Greedy-GQ",
 }

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from mqjax.envs.base import Environment
+from mqjax.envs.base import Environment, count_observations
 from mqjax.models.base import Model
 from mqjax.models.counts import Counts
 from mqjax.models.network import Network
-from mqjax.q_functions import count_observations
 from mqjax.sources import Logged
 
 __all__ = ["Counts", "Model", "Network", "make", "suiting"]

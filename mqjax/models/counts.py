@@ -1,4 +1,4 @@
-"""The model of a finite problem: how often each pair has led where, and its mean reward."""
+"""The model of a finite problem: how often each pair has led where, and what that paid."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,16 +9,17 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from mqjax import checks
 from mqjax.arrays import add_columns, columns, repeat, sum_over_rows, take
 from mqjax.backend import separately
 from mqjax.draws import Stream, below
 from mqjax.envs import FiniteMDP
-from mqjax.envs.base import Environment
+from mqjax.envs.base import Environment, count_observations
 from mqjax.experience import Unsimulated
 from mqjax.forest import Outcome
 from mqjax.models.base import Model, Steps
-from mqjax.q_functions import count_observations
 from mqjax.sources import Logged
+from mqjax.state_numbers import state_number
 
 _ENDED = -1  # the outcome of a step that terminates
 
@@ -28,7 +29,7 @@ class Tables(NamedTuple):
 
     outcomes: Int[Array, "width pairs lanes"]
     totals: Int[Array, "width pairs lanes"]  # visits that led to this outcome or an earlier one
-    rewards: Float[Array, "1 pairs lanes"]
+    rewards: Float[Array, "width pairs lanes"]  # the mean of the visits that led to this outcome
 
 
 class Counts(Model):
@@ -61,13 +62,25 @@ class Counts(Model):
             self.width = int(np.bincount(np.unique(np.hstack(seen), axis=1)[0]).max())
         self.deterministic = self.width == 1
 
+    def check_fits(self, env: Environment) -> None:
+        super().check_fits(env)
+        if checks.is_traced(env, self.logs):
+            return
+        own = Counts(env, self.logs)
+        if self.num_states != own.num_states or self.width < own.width:
+            raise ValueError(
+                f"the model has room for {self.num_states} states and {self.width} outcomes of a "
+                f"pair, but the environment has {own.num_states} and {own.width}. Make the model "
+                "from this environment."
+            )
+
     def with_logs(self, env: Environment, logs: Logged) -> "Counts":
         return Counts(env, logs)
 
     def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Tables:
         shape = self.width, self.num_states * self.num_actions, len(streams.first)
         empty = jnp.zeros(shape, jnp.int32)
-        return Tables(empty, empty, jnp.zeros((1, *shape[1:]), dtype))
+        return Tables(empty, empty, jnp.zeros(shape, dtype))
 
     def note(self, knowledge: Tables, fresh: Steps) -> Tables:
         steps = *self._entries(fresh), fresh[0].reward
@@ -75,13 +88,13 @@ class Counts(Model):
 
         def count(index: Array, tables: Tables) -> Tables:
             pair, outcome, reward = (jnp.broadcast_to(x, (1, lanes)) for x in take(steps, index))
-            outcomes, totals, mean = separately(lambda: [columns(x, pair) for x in tables])
+            outcomes, totals, means = separately(lambda: [columns(x, pair) for x in tables])
             visits, row = _visits(totals), lax.broadcasted_iota(jnp.int32, totals.shape, 0)
             slot = ((visits == 0) | (outcomes == outcome)).argmax(0)
             changes = (
                 jnp.where(row == slot, outcome - outcomes, 0),
                 (row >= slot).astype(jnp.int32),
-                (reward - mean) / (totals[-1] + 1).astype(mean.dtype),
+                jnp.where(row == slot, (reward - means) / (visits + 1).astype(means.dtype), 0),
             )
             return Tables(*map(add_columns, tables, [pair] * 3, changes))
 
@@ -90,30 +103,33 @@ class Counts(Model):
     def step(
         self, knowledge: Tables, streams: Stream, observations: Array, actions: Array
     ) -> Outcome:
-        pairs = jnp.broadcast_to(observations * self.num_actions + actions, streams.first.shape)
+        pairs = state_number(observations) * self.num_actions + actions
+        pairs = jnp.broadcast_to(pairs, streams.first.shape)
         by_lane = separately(jnp.reshape, pairs, (-1, knowledge.totals.shape[-1]))
-        outcomes, totals, (reward,) = separately(
+        outcomes, totals, rewards = separately(
             lambda: [columns(x, by_lane).reshape(-1, *pairs.shape) for x in knowledge]
         )
         visit = separately(below, streams.first, jnp.maximum(totals[-1], 1))
         drawn = (totals - _visits(totals) <= visit) & (visit < totals)
-        outcome = sum_over_rows(jnp.where(drawn, outcomes, 0))
-        return Outcome(jnp.maximum(outcome, 0), reward, outcome == _ENDED, totals[-1] > 0)
+        outcome, reward = (sum_over_rows(jnp.where(drawn, x, 0)) for x in (outcomes, rewards))
+        after = jnp.maximum(outcome, 0).astype(observations.dtype)
+        return Outcome(after, reward, outcome == _ENDED, totals[-1] > 0)
 
     def errors(self, knowledge: Tables, unseen: Steps) -> Float[Array, "3 steps lanes"]:
         pairs, outcome = self._entries(unseen)
-        outcomes, totals, (reward,) = (columns(table, pairs) for table in knowledge)
-        shares = _visits(totals).astype(reward.dtype) / jnp.maximum(totals[-1], 1)
+        outcomes, totals, rewards = (columns(table, pairs) for table in knowledge)
+        shares = _visits(totals).astype(rewards.dtype) / jnp.maximum(totals[-1], 1)
+        reward = rewards[0] + (shares * (rewards - rewards[0])).sum(0)  # exact if all are equal
         right, ends = (jnp.where(outcomes == x, shares, 0).sum(0) for x in (outcome, _ENDED))
         return abs(jnp.stack([1 - right, reward - unseen[0].reward, ends - (outcome == _ENDED)]))
 
     def numbers(self, env: Environment) -> tuple[int, int]:
-        return (2 * self.width + 1) * self.num_states * self.num_actions, 64 * self.width
+        return 3 * self.width * self.num_states * self.num_actions, 64 * self.width
 
     def _entries(self, steps: Any, xp: Any = jnp) -> tuple[Array, Array]:
         experience, actions = steps
-        pairs = experience.observation * self.num_actions + actions
-        return pairs, xp.where(experience.terminated, _ENDED, experience.after).astype(np.int32)
+        before, after = (x.astype(np.int32) for x in (experience.observation, experience.after))
+        return before * self.num_actions + actions, xp.where(experience.terminated, _ENDED, after)
 
 
 def _visits(totals: Array) -> Array:

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
+from mqjax import traces
 from mqjax.envs import FiniteMDP
+from mqjax.envs.reading import read, traced
+from mqjax.envs.trials import play_twice
 from mqjax.plugins import Plugin
 
 
@@ -24,6 +28,7 @@ class Problem:
     identity: str = ""  # whatever else sets it apart from others of its environment's class
     code: Plugin | None = None
     data: Any = None  # the `Data` that it was made from
+    assumptions: tuple[str, ...] = ()  # made in reading the user's arrays
 
     @cached_property
     def fingerprint(self) -> str:
@@ -31,7 +36,26 @@ class Problem:
         arrays: list[Any] = [self.features, self.distribution, self.initial_weights]
         if isinstance(env := self.env, FiniteMDP):
             arrays += [env.transitions, env.rewards, env.terminal, env.start]
-        return digest(type(self.env).__name__ + self.identity, arrays)
+        identity = type(env).__name__ + self.identity
+        if self.code is not None:
+            with jax.enable_x64(False):
+                identity += _of_users_env(env, self.code)
+        return digest(identity, arrays)
+
+
+def digest_of_env(env: Any) -> str:
+    """Of what it computes, in the mode that JAX is in. A finite problem's tables speak for it."""
+    return "" if type(env) is FiniteMDP else (read(env) or traced(env)).digest
+
+
+def _of_users_env(env: Any, code: Plugin) -> str:
+    text = digest_of_env(env)
+    ranges = [getattr(env, name, None) for name in ("low", "high")]
+    text += digest("", ranges) + traces.digest_of_arrays(env)
+    if traces.is_partial(text):
+        # No trace shows what a callback does, so its source counts, and what it does in play.
+        text += code.source + digest("", list(play_twice(env)[0]))
+    return text
 
 
 def digest(text: str, arrays: list[Any]) -> str:

@@ -2,7 +2,10 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +14,7 @@ import numpy as np
 from mqjax import checks
 from mqjax.envs import FiniteMDP
 from mqjax.problems.base import Problem
-from mqjax.problems.data import Data
+from mqjax.problems.data import Contents, Data
 from mqjax.spelling import choice
 from mqjax.training.experiment import check_discount
 
@@ -24,10 +27,10 @@ _OPTIONAL = "features", "distribution", "initial_weights", "terminal", "start", 
 def read_problem(path: str) -> Problem:
     """A finite problem; or from logged transitions, one that has no simulator."""
 
-    def problem(items: list[tuple[str, Any]]) -> Problem:
-        if not any("observations" in key.lower() for key, _ in items):
-            return _finite_problem(_by_key(items))
-        if (logs := (data := Data.of(dict(items))).logs) is None:
+    def problem(contents: Contents) -> Problem:
+        if not any("observations" in key.lower() for key, _ in contents):
+            return _finite_problem(_by_key(contents))
+        if (logs := (data := Data.of(contents)).logs) is None:
             raise ValueError("it holds states, which need a simulator. Give it as data instead.")
         return Problem(logs.environment(), {"data": path}, identity=data.fingerprint, data=data)
 
@@ -35,12 +38,13 @@ def read_problem(path: str) -> Problem:
 
 
 def read_data(path: str) -> Data:
-    return _read("data", path, lambda items: Data.of(dict(items)))
+    return _read("data", path, Data.of)
 
 
-def _read(setting: str, path: str, build: Callable[[list[tuple[str, Any]]], T]) -> T:
+def _read(setting: str, path: str, build: Callable[[Contents], T]) -> T:
     try:
-        return build(_items(Path(path).expanduser()))
+        with _opened(Path(path).expanduser()) as contents:
+            return build(contents)
     except OSError as error:
         fault = f"it cannot be read ({error.strerror}). Check the path."
     except UnicodeDecodeError:
@@ -58,30 +62,40 @@ class _Object(list[tuple[str, Any]]):
     """A JSON object, with its repeated keys still in it."""
 
 
-def _items(path: Path) -> list[tuple[str, Any]]:
+@contextmanager
+def _opened(path: Path) -> Iterator[Contents]:
+    """An array is read only when it is asked for, so one that is not used may hold anything."""
     if path.suffix.lower() != ".json":
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return list(archive.items())
-    contents = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_Object)
-    if not isinstance(contents, _Object):
+            yield [(key, partial(_array, archive, key)) for key in archive]
+        return
+    items = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_Object)
+    if not isinstance(items, _Object):
         raise ValueError(f"its content is not an object. Use one with {', '.join(_REQUIRED)}.")
-    return contents
+    yield [(key, partial(copy, value)) for key, value in items]
 
 
-def _by_key(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _array(archive: Any, key: str) -> np.ndarray:
+    try:
+        return archive[key]
+    except ValueError as error:
+        raise ValueError(
+            f"{key} cannot be read ({error}). Save it as an array of numbers."
+        ) from None
+
+
+def _by_key(contents: Contents) -> dict[str, Any]:
     arrays = {}
-    for key, value in items:
+    for key, read in contents:
         if (name := choice("key", key, _REQUIRED + _OPTIONAL)) in arrays:
             raise ValueError(f"{name} is given twice. Keep one.")
-        arrays[name] = value
+        arrays[name] = None if name == "about" else read()
     return arrays
 
 
 def _finite_problem(given: dict[str, Any]) -> Problem:
     arrays = {
-        name: checks.finite_array(name, value)
-        for name, value in given.items()
-        if value is not None and name != "about"
+        name: checks.finite_array(name, value) for name, value in given.items() if value is not None
     }
     if missing := [name for name in _REQUIRED if name not in arrays]:
         raise ValueError(f"it has no {' or '.join(missing)}. Give it {', '.join(_REQUIRED)}.")
@@ -90,14 +104,17 @@ def _finite_problem(given: dict[str, Any]) -> Problem:
         arrays.get, ("features", "distribution", "initial_weights")
     )
     pairs = env.num_states, env.num_actions
-    size = env.num_states * env.num_actions
+    size, assumptions = env.num_states * env.num_actions, env.assumptions
     if features is not None:
         size = features.shape[-1] if features.ndim == 3 else 1
         checks.shape("features", features, SAK=(*pairs, size))
     if distribution is not None:
         checks.shape("distribution", distribution, SA=pairs)
+        assumptions += tuple(checks.renormalised("distribution", distribution, axes=2))
         distribution = checks.probabilities("distribution", distribution, axes=2)
     if weights is not None:
         checks.shape("initial_weights", weights, K=(size,))
     discount = float(check_discount(arrays["discount"].tolist()))
-    return Problem(env, {"discount": discount}, features, distribution, weights)
+    return Problem(
+        env, {"discount": discount}, features, distribution, weights, assumptions=assumptions
+    )

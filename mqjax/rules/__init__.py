@@ -2,7 +2,7 @@
 
 from mqjax.rules.base import Decaying, Proposal, Rule
 from mqjax.rules.q_learning import QLearning
-from mqjax.rules.rivals import Coupled, GreedyGQ, RegularizedTarget, TargetNetwork
+from mqjax.rules.rivals import Coupled, GreedyGQ, RegularizedTarget, TargetNetwork, TruncatedTarget
 
 __all__ = [
     "Coupled",
@@ -13,4 +13,5 @@ __all__ = [
     "RegularizedTarget",
     "Rule",
     "TargetNetwork",
+    "TruncatedTarget",
 ]

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax import checks
 from mqjax.features.base import PerPair, Weights
+from mqjax.sums import Sum
 
 Step = Int[Array, ""]
 Rate = ArrayLike | Callable[[Step], ArrayLike]
@@ -51,6 +53,15 @@ class Proposal(NamedTuple):
     errors: PerPair
     second: Weights | None = None  # the rule's second weights, after the step
     correction: Weights | None = None
+    second_change: Weights | None = None  # to add to `second`, if it may be too small for float32
+
+
+class Memory(NamedTuple):
+    """What taking a step keeps for the next."""
+
+    moments: PyTree = None  # an optimiser's state
+    lost: Weights | None = None  # to rounding, of the weights' changes; see `sums`
+    lost_of_second: Weights | None = None
 
 
 class Rule(eqx.Module):
@@ -67,7 +78,7 @@ class Rule(eqx.Module):
     eta: Any = 0.0
     optimizer: Callable[[Array], Any] | None = eqx.field(static=True, default=None)
 
-    differentiates_target: ClassVar[bool] = False
+    differentiates_target: ClassVar[bool] = False  # whether `propose` takes gradients of the batch
     needs_linear: ClassVar[bool] = False  # a linear q, with |φ| ≤ 1
     takes_eta: ClassVar[bool] = True  # from the settings
 
@@ -87,34 +98,74 @@ class Rule(eqx.Module):
     @abc.abstractmethod
     def propose(self, weights: Weights, second: Any, batch: Batch, step: Step) -> Proposal: ...
 
-    def simplified(self) -> Self:
-        """Drop the decay if it is 0 in every run, so that a sparse update stays sparse."""
-        if self.eta is None or checks.is_traced(self.eta) or np.any(self.eta):
-            return self
-        return eqx.tree_at(lambda rule: rule.eta, self, None)
+    @property
+    def bound(self) -> Any:
+        """On the size of q, if the rule's estimate is truncated."""
+        return None
 
-    def init(self, weights: Weights) -> PyTree:
+    @property
+    def second_step(self) -> Rate | None:
+        """β, if the second weights move by small steps."""
+        return None
+
+    def simplified(self) -> Self:
+        """Make η a constant if it is 0 in every run, so that a sparse update stays sparse."""
+        if checks.is_traced(self.eta) or np.any(self.eta):
+            return self
+        return eqx.tree_at(lambda rule: rule.eta, self, 0.0)
+
+    def init(self, weights: Weights, compensated: bool = False) -> PyTree:
         moments = None
         if (optimizer := self.optimizer) is not None:
             rates = rates_at(self.learning_rate, jnp.int32(0), weights)
             moments = jax.vmap(lambda rate, w: optimizer(rate).init(w), -1, -1)(rates, weights)
-        return self.second_weights(weights), moments
+        lost = jnp.zeros_like(weights) if compensated else None
+        memory = Memory(moments, lost, None if self.second_step is None else lost)
+        return self.second_weights(weights), memory
 
     def update(
         self, weights: Weights, state: PyTree, batch: Batch, step: Step
     ) -> tuple[Weights, PyTree]:
-        (second, moments), rates = state, rates_at(self.learning_rate, step, weights)
-        errors, second, drift = self.propose(weights, second, batch, step)
-        if self.eta is not None:
+        moments, lost, lost_of_second = state[1] or Memory()
+        rates = rates_at(self.learning_rate, step, weights)
+        errors, second, drift, second_change = self.propose(weights, state[0], batch, step)
+        if eqx.is_array(self.eta) or self.eta:
             drift = -self.eta * weights if drift is None else drift - self.eta * weights
-        if (optimizer := self.optimizer) is None:
-            drifted = weights if drift is None else weights + rates * drift
-            return batch.add(drifted, rates * errors), (second, moments)
+        if second is not None and second_change is not None:
+            second, lost_of_second = _moved(second, second_change, lost_of_second)
 
-        gradient = -batch.add(jnp.zeros_like(weights) if drift is None else drift, errors)
-        update = jax.vmap(lambda rate, *rest: optimizer(rate).update(*rest), -1, -1)
-        change, moments = update(rates, gradient, moments, weights)
-        return weights + change, (second, moments)
+        if self.optimizer is None and lost is None:  # in place, so it costs only what is active
+            drifted = weights if drift is None else weights + rates * drift
+            return batch.add(drifted, rates * errors), (second, Memory())
+
+        direction = batch.add(jnp.zeros_like(weights) if drift is None else drift, errors)
+        if self.optimizer is None:
+            change = rates * direction
+        else:
+            optimize = jax.vmap(partial(_optimized, self.optimizer), -1, -1)
+            change, moments = optimize(rates, -direction, moments, weights)
+        weights, lost = _moved(weights, change, lost)
+        return weights, (second, Memory(moments, lost, lost_of_second))
+
+
+def _moved(weights: Weights, change: Weights, lost: Weights | None) -> tuple[Weights, Any]:
+    return (weights + change, None) if lost is None else Sum(weights, lost).plus(change)
+
+
+def _optimized(
+    make: Callable[[Array], Any], rate: Array, gradient: Array, moments: PyTree, weights: Array
+) -> tuple[Array, PyTree]:
+    """One run's step. `optax.inject_hyperparams` reads the rate from its state, so renew that."""
+
+    def injects(state: Any) -> bool:
+        return hasattr(state, "hyperparams")
+
+    def renewed(old: Any, new: Any) -> Any:
+        return old._replace(hyperparams=new.hyperparams) if injects(old) else old
+
+    optimizer = make(rate)
+    moments = jax.tree.map(renewed, moments, optimizer.init(weights), is_leaf=injects)
+    return optimizer.update(gradient, moments, weights)
 
 
 def checked_rate(name: str, rate: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Four other cures for divergence, each with a second weight vector.
+"""Five other cures for divergence, each with a second weight vector.
 
 docs/rules.md says how far each has been checked against its paper.
 """
@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from mqjax import checks
 from mqjax.features.base import Weights
@@ -16,9 +17,9 @@ from mqjax.rules.base import Batch, Proposal, Rate, Rule, Step, checked_rate, ra
 
 
 class TargetNetwork(Rule):
-    """The target uses a copy u of w, taken every `target_period` steps.
+    """As in DQN, the target uses a copy u of w, taken every `target_period` steps.
 
-    Given a `clip`, leaves keep q within ±clip: Chen, Clarke and Maguluri, arXiv:2203.02628.
+    Given a `clip`, leaves keep q within ±clip.
     """
 
     target_period: Any = eqx.field(kw_only=True, default=100)
@@ -41,6 +42,39 @@ class TargetNetwork(Rule):
         return Proposal(batch.target(copy, self.clip) - batch.value(weights), copy)
 
 
+class TruncatedTarget(TargetNetwork):
+    """Algorithm 1 of Chen, Clarke and Maguluri, arXiv:2203.02628.
+
+    For `target_period` steps, w is fitted to targets from u, truncated to ±clip. Then u takes its
+    value, and w and its step size start again. The estimate is the truncated q of u, so u is what
+    the run acts on, measures and returns, and w is the rule's second weights.
+    """
+
+    target_period: Any = eqx.field(kw_only=True)
+    clip: Any = eqx.field(kw_only=True)
+
+    needs_linear: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.scalar("clip", self.clip, "(0, inf)", "Truncation needs max |r| / (1 − γ).")
+
+    @property
+    def bound(self) -> Any:
+        return self.clip
+
+    def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
+        return Proposal(batch.target(second, self.clip) - batch.value(weights))
+
+    def update(
+        self, weights: Weights, state: PyTree, batch: Batch, step: Step
+    ) -> tuple[Weights, PyTree]:
+        (fitted, memory), age = state, step % self.target_period
+        fitted, (_, memory) = super().update(fitted, (weights, memory), batch, age)
+        is_due = age + 1 == self.target_period
+        return jnp.where(is_due, fitted, weights), (jnp.where(is_due, 0, fitted), memory)
+
+
 class _TwoSpeeds(Rule):
     """A rule whose second weights have a step size β of their own."""
 
@@ -50,6 +84,10 @@ class _TwoSpeeds(Rule):
         super().__post_init__()
         self.second_rate = checked_rate("second_rate", self.second_rate)
 
+    @property
+    def second_step(self) -> Rate:
+        return self.second_rate
+
     def second_weights(self, weights: Weights) -> Weights:
         return weights
 
@@ -58,9 +96,11 @@ class RegularizedTarget(_TwoSpeeds):
     """The target uses u ← B₁(u + β (B₂(w) − u)), with β ≪ α, while w decays by η.
 
     B₁ and B₂ shrink a vector onto balls of `outer_radius` and `inner_radius`, if those are given.
-    Zhang, Yao and Whiteson, arXiv:2101.08862.
+    Zhang, Yao and Whiteson, arXiv:2101.08862. Their rule needs η > 0, and the default is the one
+    at which Lim and Lee run it. At η = 0 this is a plain moving average, which can diverge.
     """
 
+    eta: Any = 2.0
     inner_radius: Any = eqx.field(kw_only=True, default=None)
     outer_radius: Any = eqx.field(kw_only=True, default=None)
 
@@ -69,12 +109,20 @@ class RegularizedTarget(_TwoSpeeds):
         for name in "inner_radius", "outer_radius":
             if (radius := getattr(self, name)) is not None:
                 setattr(self, name, checks.scalar(name, radius, "(0, inf)", "Or leave it out."))
+        radii = inner, outer = self.inner_radius, self.outer_radius
+        if not (inner is None or outer is None or checks.is_traced(radii) or outer > inner):
+            raise ValueError(
+                f"outer_radius={outer} is not above inner_radius={inner}, as the rule's "
+                "convergence needs. Use a larger outer radius."
+            )
 
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
         beta = rates_at(self.second_rate, step, weights)
-        followed = second + beta * (_within(weights, self.inner_radius) - second)
-        errors = batch.target(second) - batch.value(weights)
-        return Proposal(errors, _within(followed, self.outer_radius))
+        change = beta * (_within(weights, self.inner_radius) - second)
+        if self.outer_radius is not None:
+            followed = second + change
+            change += _within(followed, self.outer_radius) - followed
+        return Proposal(batch.target(second) - batch.value(weights), second, second_change=change)
 
 
 class Coupled(_TwoSpeeds):
@@ -88,9 +136,8 @@ class Coupled(_TwoSpeeds):
 
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
         beta, value = rates_at(self.second_rate, step, weights), batch.value(weights)
-        return Proposal(
-            batch.target(second) - value, batch.add(second - beta * second, beta * value)
-        )
+        change = batch.add(-beta * second, beta * value)
+        return Proposal(batch.target(second) - value, second, second_change=change)
 
 
 class GreedyGQ(_TwoSpeeds):
@@ -109,8 +156,12 @@ class GreedyGQ(_TwoSpeeds):
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
         targets, gradient_of = jax.vjp(batch.target, weights)
         errors, expected = targets - batch.value(weights), batch.value(second)
-        tracked = batch.add(second, rates_at(self.second_rate, step, weights) * (errors - expected))
-        return Proposal(errors, tracked, *gradient_of(-expected / len(expected)))
+        beta, (correction,) = (
+            rates_at(self.second_rate, step, weights),
+            gradient_of(-expected / len(expected)),
+        )
+        change = batch.add(jnp.zeros_like(second), beta * (errors - expected))
+        return Proposal(errors, second, correction, change)
 
 
 def _within(weights: Weights, radius: Any) -> Weights:

@@ -15,6 +15,7 @@ from mqjax.backend import Compiled, Packed
 from mqjax.categorical import Categorical
 from mqjax.draws import Stream, below
 from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
+from mqjax.envs.reading import Reading, read
 from mqjax.policies import episode_limit
 from mqjax.sources.base import Bits, Pairs, Source
 from mqjax.sources.replay import Player, Replay, checked_size
@@ -87,7 +88,7 @@ class Buffer(Source):
 
         def typed(part: np.ndarray, name: str, field: Any) -> np.ndarray:
             if not jnp.issubdtype(field.dtype, jnp.inexact):
-                part = checks.whole_numbers(name or "states", part).astype(field.dtype)
+                part = checks.whole_numbers(name or "states", part, field.dtype)
             return part.reshape(len(part), *field.shape)
 
         parts = np.split(table.reshape(len(table), ends[-1]), ends[:-1], axis=1)
@@ -104,7 +105,7 @@ class Buffer(Source):
         limit = episode_limit(env, time_limit)
         # The same pairs, whichever mode the caller is in.
         with jax.enable_x64(False), devices.for_tiny_steps():
-            arguments = Packed.of((Stream.from_keys(key[None]), env, source, limit))
+            arguments = Packed.of((Stream.from_keys(key[None]), env, source, limit, read(env)))
             return cls(*_random_play(*devices.to_device(arguments).unpacked()))
 
     def check_fits(self, env: Environment) -> None:
@@ -122,7 +123,11 @@ def _draw_pairs(stream: Stream, distribution: Distribution, size: int) -> Pairs:
 
 
 @Compiled
-def _random_play(streams: Stream, env: Environment, source: Replay, limit: int | None) -> Pairs:
+def _random_play(
+    streams: Stream, env: Environment, source: Replay, limit: int | None, reading: Reading | None
+) -> Pairs:
+    """A new `reading` has it compiled anew."""
+
     def play(step: Array, player: Player) -> Player:
         luck = take(source.luck(env, streams.fork(1), step[None], float), jnp.int32(0))
         return source.play(env, player, jnp.zeros((env.num_actions, 1)), luck, step, limit)[0]

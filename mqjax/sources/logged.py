@@ -9,9 +9,8 @@ from jaxtyping import Array, Int
 
 from mqjax import checks
 from mqjax.draws import below
-from mqjax.envs.base import Environment, first_state
+from mqjax.envs.base import Environment, count_observations, first_state
 from mqjax.experience import Experience, Unsimulated
-from mqjax.q_functions import count_observations
 from mqjax.sources.base import Bits, Pairs, Source
 
 

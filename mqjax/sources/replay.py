@@ -19,6 +19,7 @@ from mqjax.envs.base import Environment, State, if_random, simulate
 from mqjax.experience import Experience, record, try_out
 from mqjax.policies import greedy, reset
 from mqjax.sources.base import Bits, Pairs, Source
+from mqjax.sums import Sum
 
 MAX_BUFFER = 2**29
 
@@ -46,7 +47,7 @@ class Player(NamedTuple):
 
     state: State
     age: Int[Array, " lanes"]
-    score: Float[Array, " lanes"]
+    score: Sum
     ring: Pairs
 
 
@@ -95,7 +96,7 @@ class Replay(Source):
             empty = jnp.zeros_like(pairs, shape=(self.capacity + block, *pairs.shape[1:]))
             return lax.dynamic_update_slice_in_dim(empty, pairs, self.capacity, 0)
 
-        age, score = jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, dtype)
+        age, score = jnp.zeros(lanes, jnp.int32), Sum.starting_at(jnp.zeros(lanes, dtype))
         return Player(state, age, score, jax.tree.map(ring, (kept, actions)))
 
     def played(self, player: Player, steps: Int[Array, " steps"]) -> Pairs:
@@ -133,10 +134,10 @@ class Replay(Source):
         """Take one step in every lane. Also return which episodes ended, and their returns."""
         action = separately(greedy, q, luck.choice, luck.explores)
         transition = jax.vmap(partial(simulate, env))(luck.noise, player.state, action)
-        (state, reward, ended), kept = transition, player.state
+        (state, reward, ended), kept, dtype = transition, player.state, player.score.total.dtype
         if isinstance(player.ring[0], Experience):
-            kept = jax.vmap(partial(record, env, dtype=player.score.dtype))(kept, transition)
-        age, score = player.age + 1, player.score + reward.astype(player.score.dtype)
+            kept = jax.vmap(partial(record, env, dtype=dtype))(kept, transition)
+        age, score = player.age + 1, player.score.plus(reward.astype(dtype))
         if time_limit is not None:
             ended |= age >= time_limit
         slot = lax.rem(step, jnp.int32(len(player.ring[1])))
@@ -145,9 +146,9 @@ class Replay(Source):
             player.ring,
             (kept, action),
         )
-        fresh = luck.restart, jnp.zeros_like(age), jnp.zeros_like(score)
+        fresh = luck.restart, *jax.tree.map(jnp.zeros_like, (age, score))
         state, age, carried = where(ended, fresh, (state, age, score))
-        return Player(state, age, carried, ring), ended, score
+        return Player(state, age, carried, ring), ended, score.total
 
 
 def checked_size(size: int, most: int = MAX_BUFFER) -> int:

@@ -21,6 +21,7 @@ from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs
+from mqjax.training.dials import structure
 from mqjax.training.groups import Group
 from mqjax.workers import Slots
 
@@ -167,9 +168,8 @@ def by_structure(grid: Grid) -> list[list[str]]:
     structures = defaultdict(list)
     for config_id, config in grid.configs.items():
         traced = DIALS - config.features.parameters.keys()  # a group has one feature map
-        # A dial that is switched off, such as `clip`, is part of the structure.
-        fixed = (value is None if name in traced else value for name, value in config.settings)
-        structures[tuple(fixed)].append(config_id)
+        fixed = (value for name, value in config.settings if name not in traced)
+        structures[(*fixed, structure(dials(config)))].append(config_id)
     return list(structures.values())
 
 

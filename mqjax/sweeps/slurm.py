@@ -12,6 +12,7 @@ import numpy as np
 
 from mqjax import checks, plugins
 from mqjax.assembly import assemble
+from mqjax.ids import Identifier
 from mqjax.sweeps import planning, run
 from mqjax.sweeps.grid import Grid
 from mqjax.sweeps.planning import Plan
@@ -35,10 +36,15 @@ class Shard:
     memory: float | None
 
     def __call__(self) -> None:
-        for code in _users_code(self.grid):
-            if plugins.load("code", code.name).fingerprint != code.fingerprint:
+        identify = Identifier()
+        for config_id in {config_id for config_id, _ in self.runs}:
+            if (config := self.grid.configs[config_id]).users_code and identify(
+                config
+            ) != config_id:
+                names = " or ".join(code.name for code in config.users_code)
                 raise ValueError(
-                    f"{code.name} was edited after this job was submitted. Submit again."
+                    f"{names} computes something else here than when this job was submitted. It "
+                    "was edited, or this node has another JAX. Submit again."
                 )
         plan = planning.make(self.grid, self.store, self.memory, self.runs)
         print(

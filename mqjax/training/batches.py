@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mqjax import layout
-from mqjax.arrays import Slices, cast, merge_axes, over
-from mqjax.backend import separately
+from mqjax.arrays import Slices, cast, merge_axes, over, pick
+from mqjax.backend import separately, trace_state
 from mqjax.draws import Stream
 from mqjax.envs.base import State, if_random, step_size, widened
 from mqjax.experience import Experience, try_out
 from mqjax.features.base import Code, Features, PerPair, Weights
-from mqjax.forest import Forest, Paths, stepping
+from mqjax.forest import Forest, Paths, Targets, stepping
 from mqjax.models.base import Knowledge
+from mqjax.q_functions import within
 from mqjax.training.experiment import Experiment
 
 
@@ -25,25 +26,47 @@ class Trees(NamedTuple):
 
     root: Code
     action: Int[Array, "batch lanes"]
-    target: Callable[..., PerPair]
-    gains: Float[Array, "paths batch lanes"]  # discounted rewards on some paths from the roots
+    targets: Callable[..., Targets]
 
 
 class Batch:
-    """What a rule sees of one step, at that step's weights; see `rules.base.Batch`."""
+    """What a rule sees of one step, at that step's weights; see `rules.base.Batch`.
 
-    def __init__(self, features: Features, trees: Trees, weights: Weights) -> None:
-        self._features, self._trees, self._weights = features, trees, weights
-        self.target, self.gains = trees.target, trees.gains
+    A pair whose action the q-function masks as illegal teaches nothing, and is left out.
+    """
+
+    def __init__(self, experiment: Experiment, trees: Trees, weights: Weights) -> None:
+        self._experiment, self._trees, self._weights = experiment, trees, weights
+        features = experiment.q.features
         self._value, self._add = features.taken(weights, trees.root, trees.action)
+        masked = features.masked(weights, trees.root, self._value)
+        self._masked = None if masked is None else pick(masked, trees.action)
+        self._trace = trace_state()
+        self._gain: PerPair | None = None
 
     def value(self, weights: Weights) -> PerPair:
+        experiment, (root, action, _) = self._experiment, self._trees
         if weights is self._weights:
-            return self._value
-        return self._features.taken(weights, self._trees.root, self._trees.action)[0]
+            return self._unmasked(self._value)
+        if experiment.rule.differentiates_target:
+            return self._unmasked(pick(_values(experiment.q.features, weights, root), action))
+        return self._unmasked(experiment.q.features.taken(weights, root, action)[0])
+
+    def target(self, weights: Weights, clip: Array | None = None) -> PerPair:
+        values, gain = self._trees.targets(weights, clip)
+        if trace_state() == self._trace:  # nothing may leave a rule's own `vjp` or `cond`
+            self._gain = gain
+        return values
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        return self._add(weights, amounts / len(amounts))
+        return self._add(weights, self._unmasked(amounts) / len(amounts))
+
+    def gain(self) -> PerPair:
+        """See `Paths.largest_gain`. Ask after the rule's turn, to reuse the trees that it grew."""
+        return self._trees.targets(self._weights).gain if self._gain is None else self._gain
+
+    def _unmasked(self, values: PerPair) -> PerPair:
+        return values if self._masked is None else jnp.where(self._masked, 0, values)
 
 
 def encode(
@@ -61,7 +84,8 @@ def encode(
 def action_values(
     experiment: Experiment, weights: Weights, states: State, batch: tuple[int, ...]
 ) -> Float[Array, "A *batch"]:
-    return separately(experiment.q.features.values, weights, encode(experiment, states, batch))
+    values = separately(experiment.q.features.values, weights, encode(experiment, states, batch))
+    return within(values, experiment.rule.bound)
 
 
 class Roots(NamedTuple):
@@ -167,10 +191,11 @@ class Grower(NamedTuple):
     def _valued(self, grown: Grown, actions: Array) -> Trees:
         (root, leaves, paths), shape = grown, self.experiment.shape
 
-        def target(weights: Weights, clip: Array | None = None) -> PerPair:
-            return paths.backup(self._q(weights, clip, leaves), shape, shape.depth - 1)[0]
+        def targets(weights: Weights, clip: Array | None = None) -> Targets:
+            values = paths.backup(self._q(weights, clip, leaves), shape, shape.depth - 1)
+            return Targets(values[0], paths.largest_gain)
 
-        return Trees(root, actions, target, paths.gain)
+        return Trees(root, actions, targets)
 
     def _on_demand(self, roots: Roots) -> Trees:
         (root, forest), pairs = self._plant(roots), roots.actions.shape
@@ -180,36 +205,39 @@ class Grower(NamedTuple):
             code = encode(self.experiment, leaves, (batch[0], *pairs), roots.observed)
             return self._q(weights, clip, code).reshape(-1, *batch)
 
-        def target(weights: Weights, clip: Array | None = None) -> PerPair:
+        def targets(weights: Weights, clip: Array | None = None) -> Targets:
             most_leaves = max(self.room // roots.actions.size, 1)
-            return forest.targets(partial(q, weights, clip), most_leaves).reshape(pairs)
+            found = forest.targets(partial(q, weights, clip), most_leaves)
+            return jax.tree.map(lambda x: x.reshape(pairs), found)
 
-        return Trees(root, roots.actions, target, _unflatten(forest.root().paths.gain, pairs))
+        return Trees(root, roots.actions, targets)
 
     def _q(self, weights: Weights, clip: Array | None, leaves: Code) -> Array:
-        differentiated = self.experiment.rule.differentiates_target
-        values = _linear_values if differentiated else _linear_values.fun
-        q = values(self._features, weights, leaves)
-        return q if clip is None else jnp.clip(q, -clip, clip)
+        values = _values if self.experiment.rule.differentiates_target else _values.fun
+        return within(values(self._features, weights, leaves), clip)
 
 
 @jax.custom_vjp
-def _linear_values(features: Features, weights: Weights, leaves: Code) -> Array:
-    """q is linear in the weights, so its gradient is `add`, which is far faster than autodiff."""
-    return separately(features.values, weights, leaves)
+def _values(features: Features, weights: Weights, code: Code) -> Array:
+    """q, with the feature map's own gradient, which is far faster than autodiff."""
+    return separately(features.values, weights, code)
 
 
 def _gradient(inputs: tuple[Features, Weights, Code], amounts: Array) -> tuple[Any, ...]:
-    features, weights, leaves = inputs
+    features, weights, code = inputs
+    merged = amounts.ndim - 2  # the axes between the actions and the lanes
 
     def as_batch(x: Array, axis: int = features.batch_axis) -> Array:
-        return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+        return x.reshape(*x.shape[:axis], -1, *x.shape[axis + merged :])
 
-    code = jax.tree.map(as_batch, leaves)
-    return None, features.add(jnp.zeros_like(weights), code, as_batch(amounts, 1)), None
+    return (
+        None,
+        features.gradient(weights, jax.tree.map(as_batch, code), as_batch(amounts, 1)),
+        None,
+    )
 
 
-_linear_values.defvjp(lambda *inputs: (_linear_values.fun(*inputs), inputs), _gradient)
+_values.defvjp(lambda *inputs: (_values.fun(*inputs), inputs), _gradient)
 
 
 def _unflatten(nodes: Any, roots: tuple[int, ...]) -> Any:

@@ -3,12 +3,16 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax import checks
-from mqjax.envs.base import Environment, check_interface
+from mqjax.envs import FiniteMDP
+from mqjax.envs.base import Environment, check_interface, replaces_step
+from mqjax.envs.check import refuse_unsound
+from mqjax.envs.precision import for_present_mode
 from mqjax.experience import Unsimulated
 from mqjax.lookahead import Lookahead, Shape
 from mqjax.models import Model
@@ -22,6 +26,11 @@ MAX_STEPS = 2_000_000_000  # the step counter is an int32
 BLOCK, MAX_BLOCK, MAX_BATCH = 32, 4096, 2**16
 
 
+def default_block(capacity: int | None) -> int:
+    """A longer block than the buffer would leave some of the steps played out of every draw."""
+    return min(BLOCK, capacity or BLOCK)
+
+
 def check_steps(steps: int) -> int:
     return checks.count("steps", steps, "Use the number of updates.", most=MAX_STEPS)
 
@@ -33,6 +42,18 @@ def check_discount(discount: ArrayLike, dtype: str = "float64") -> Float[Array, 
     return checked
 
 
+def check_every_action(actions: Any, env: Environment, q: TrainableQ) -> None:
+    """An action that data never shows is never trained, and yet takes part in every max."""
+    if checks.is_traced(actions) or q.features.num_actions is not None:
+        return  # features of the action carry over from one action to another
+    if len(missing := np.setdiff1d(np.arange(env.num_actions), actions)):
+        raise ValueError(
+            f"actions never holds {missing[0]}, so that action would keep its initial q and could "
+            f"win every max. Number the actions from 0, and give data for each of the "
+            f"{env.num_actions}."
+        )
+
+
 class Experiment(eqx.Module):
     """Four independent choices on one environment: q-function, source, lookahead and rule.
 
@@ -41,7 +62,8 @@ class Experiment(eqx.Module):
         model: learns from the real steps, and grows the tree below them. By default `env` does.
         steps: weight updates, each after one step of play if the source is `Replay`.
         batch_size: pairs averaged in one update.
-        block: steps whose pairs are drawn together. `Replay` and models refresh that often.
+        block: steps whose pairs are drawn together. `Replay` and models refresh that often. By
+            default it is 32, or the capacity of a smaller `Replay`.
         log_points: rows of metrics, evenly spaced, at most `steps`. They never alter learning.
         time_limit: steps at which an episode is cut, in place of the environment's own.
         eval_episodes: greedy episodes played for each row of metrics.
@@ -74,14 +96,16 @@ class Experiment(eqx.Module):
         lookahead: Lookahead | None = None,
         model: Model | None = None,
         batch_size: int = 1,
-        block: int = BLOCK,
+        block: int | None = None,
         log_points: int = 100,
         dtype: str = "float32",
         time_limit: int | None = None,
         eval_episodes: int = 0,
     ) -> None:
         check_interface(env)
-        self.env = env
+        self.dtype = choice("dtype", getattr(dtype, "__name__", dtype), ("float32", "float64"))
+        with jax.enable_x64(self.dtype == "float64"):
+            self.env = env = for_present_mode(env)
         self.q = checks.instance("q", q, TrainableQ, "mq.LinearQ or mq.NetworkQ")
         self.source = checks.instance("source", source, Source, "one from mq.sources")
         self.rule = checks.instance("rule", rule, Rule, "one from mq.rules")
@@ -92,23 +116,35 @@ class Experiment(eqx.Module):
             self.model = model.with_logs(env, source)
         self.steps = check_steps(steps)
         self.batch_size = checks.count("batch_size", batch_size, "Use 1, say.", most=MAX_BATCH)
+        if block is None:
+            block = default_block(source.capacity if isinstance(source, Replay) else None)
         self.block = checks.count("block", block, "Use the default, 32.", most=MAX_BLOCK)
         self.log_points = min(checks.count("log_points", log_points, "Use 100."), self.steps)
-        self.dtype = choice("dtype", getattr(dtype, "__name__", dtype), ("float32", "float64"))
         self.discount = check_discount(discount, self.dtype)
         fix = "Use 10, say, or 0 for none."
         self.eval_episodes = checks.count("eval_episodes", eval_episodes, fix, least=0, most=4096)
         self.time_limit = (required_limit if eval_episodes else episode_limit)(env, time_limit)
 
         self._check_combination()
+        refuse_unsound(env, looks_ahead=self.model is None and self.lookahead.depth > 1)
         self.lookahead.check_size(self.model or env)
         for part in filter(None, (self.q, self.source, self.model)):
             part.check_fits(env)
+        if isinstance(source, Logged):
+            check_every_action(source.actions, env, q)
+        if rule.bound is not None or q.bound is not None:
+            self.q = q.with_bound(rule.bound)
 
     def _check_combination(self) -> None:
+        if isinstance(self.env, FiniteMDP) and replaces_step(self.env):
+            raise ValueError(
+                f"env={type(self.env).__name__} replaces the step of FiniteMDP, whose tables then "
+                "give the wrong q*. Put the change in the tables, or hold the FiniteMDP as a field "
+                "of an environment of your own."
+            )
         if isinstance(self.q, NetworkQ) and self.rule.needs_linear:
             raise ValueError(
-                f"rule={type(self.rule).__name__} multiplies φ by its second weights, so it needs "
+                f"rule={type(self.rule).__name__} is defined for fixed features, so it needs "
                 "a linear q, not features='network'. Use another rule, or other features."
             )
         logged = isinstance(self.source, Logged)

@@ -1,7 +1,7 @@
 """Runs that share one compilation, and how they are dealt into lanes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from mqjax.arrays import cast
 from mqjax.backend import Packed
 from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
-from mqjax.training import costs, loop
+from mqjax.training import costs, dials, digests, loop
 from mqjax.training.experiment import Experiment
+from mqjax.training.rounding import needs_compensation
 
 
 class Group:
-    """Run i is `experiment` with the dials `dials[which[i]]` and the draws of `streams[i]`.
+    """Run i is `experiment` with the dials `each[which[i]]` and the draws of `streams[i]`.
 
     `memory` bounds the bytes that all calls in flight hold together; see `devices.memory_budget`.
     """
@@ -31,22 +32,27 @@ class Group:
     def __init__(
         self,
         experiment: Experiment,
-        dials: Sequence[PyTree],
+        each: Sequence[PyTree],
         which: Int[np.ndarray, " runs"],
         streams: Stream,
         memory: int | None = None,
     ) -> None:
         xp: Any = jnp if backend.is_tracing() else np
-        stacked = jax.tree.map(lambda *xs: xp.stack(xs) if eqx.is_array(xs[0]) else xs[0], *dials)
-        experiment = experiment.with_dials(stacked)
+        experiment = experiment.with_dials(dials.stacked(each))
+        self._compensated = needs_compensation(
+            experiment.rule, experiment.discount, experiment.steps, experiment.dtype
+        )
         experiment = eqx.tree_at(lambda e: e.rule, experiment, experiment.rule.simplified())
         with precision(experiment.dtype):
             self.experiment = cast(experiment, experiment.dtype)
+            self.digest = digests.of_experiment(self.experiment)
             self.optimal_q = None
             if isinstance(experiment.env, FiniteMDP):
                 self.optimal_q = xp.asarray(_optimal_q(experiment))
         self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
         self._dials = Packed.of(self.experiment.dials())
+        pairs = zip(*map(jax.tree.leaves, (each[0], self.experiment.dials())), strict=True)
+        self._by_lane = [dials.is_number(own) for own, kept in pairs if eqx.is_array(kept)]
         self._on_device: dict[Any, Packed] = {}
         self.paces: dict[tuple[Any, int], float] = {}  # steps a second, by device and lanes
 
@@ -102,11 +108,14 @@ class Group:
 
     def own(self, chunk: Int[Array | np.ndarray, " lanes"]) -> "Own":
         which = self.which[chunk]
+        arrays = zip(self._dials.arrays, self._by_lane, strict=True)
         return Own(
-            jax.tree.map(lambda x: x[which], self._dials),
+            Packed([x[which] if by_lane else x for x, by_lane in arrays], self._dials.rest),
             Stream(*(word[chunk] for word in self.streams)),
             None if self.optimal_q is None else self.optimal_q[..., which],
             self.layout.room,
+            self._compensated,
+            self.digest,
         )
 
     def shared(self) -> Packed:
@@ -124,11 +133,13 @@ class Own(NamedTuple):
     streams: Stream
     optimal_q: Any
     room: int
+    compensated: bool
+    digest: Hashable  # of the user's code, so that a change to what it reads compiles anew
 
 
 def joined(experiment: Experiment, own: Own) -> loop.Lanes:
-    dials, streams, optimal_q, room = own
-    return loop.Lanes(experiment.with_dials(dials.unpacked()), streams, optimal_q, room)
+    whole = experiment.with_dials(own.dials.unpacked())
+    return loop.Lanes(whole, own.streams, own.optimal_q, own.room, own.compensated)
 
 
 def precision(dtype: str) -> AbstractContextManager[Any]:

@@ -13,14 +13,16 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PyTree
 
-from mqjax.arrays import Slices, where
+from mqjax.arrays import Slices, over, where
 from mqjax.backend import as_kernel
 from mqjax.draws import Stream
-from mqjax.envs.base import State
+from mqjax.envs.base import State, count_observations
+from mqjax.envs.reading import read
 from mqjax.features.base import Weights
 from mqjax.models.base import Steps
 from mqjax.sources import Logged, Replay
 from mqjax.sources.replay import Player
+from mqjax.state_numbers import state_number
 from mqjax.training import batches, metrics, modelling
 from mqjax.training.experiment import Experiment
 from mqjax.training.metrics import QTable, Tally
@@ -45,6 +47,7 @@ class Lanes(NamedTuple):
     streams: Stream
     optimal_q: QTable | None
     room: int  # for leaves; see `layout`
+    compensated: bool  # see `rounding`
 
 
 class Learner(NamedTuple):
@@ -60,6 +63,7 @@ class Progress(NamedTuple):
     step: Int[Array, ""]
     row: Int[Array, ""]
     log: dict[str, Array]  # each [log_points, lanes]
+    seen: Int[Array, "2"] | None  # the lowest and highest numbered observation; see `_may_stray`
 
 
 class Block(NamedTuple):
@@ -69,10 +73,11 @@ class Block(NamedTuple):
     ahead: batches.Ahead
     luck: Slices | None
     real: Steps | None  # the roots' own steps, for a model to learn from
+    seen: Int[Array, "2"] | None
 
 
 def init(lanes: Lanes) -> Progress:
-    experiment, streams, _, _ = lanes
+    experiment, streams, *_ = lanes
     features, weights = experiment.q.features, jnp.asarray(experiment.q.weights)
     weights = weights.reshape(*weights.shape[:-1], *features.working_shape, 1)
     weights = jnp.broadcast_to(weights, weights.shape[:-1] + streams.first.shape)
@@ -83,10 +88,10 @@ def init(lanes: Lanes) -> Progress:
     if isinstance(source := experiment.source, Replay):
         start, records = streams.fork(Purpose.START), model is not None
         player = source.start(experiment.env, start, experiment.block, weights.dtype, records)
-    learner = Learner(
-        weights, experiment.rule.init(weights), player, Tally.start(experiment, weights)
-    )
-    progress = Progress(learner, model, jnp.int32(0), jnp.int32(0), {})
+    rule_state = experiment.rule.init(weights, lanes.compensated)
+    learner = Learner(weights, rule_state, player, Tally.start(experiment, weights))
+    seen = jnp.zeros(2, jnp.int32) if _may_stray(experiment) else None
+    progress = Progress(learner, model, jnp.int32(0), jnp.int32(0), {}, seen)
     row = jax.eval_shape(partial(_row, lanes), progress)
     log = jax.tree.map(lambda x: jnp.zeros((experiment.log_points, *x.shape), x.dtype), row)
     return progress._replace(log=log)
@@ -111,7 +116,7 @@ def run(lanes: Lanes) -> Progress:
 
 
 def _prepare(lanes: Lanes, progress: Progress) -> Block:
-    (experiment, streams, _, _), source = lanes, lanes.experiment.source
+    (experiment, streams, *_), source = lanes, lanes.experiment.source
     first = progress.step - progress.step % experiment.block
     steps = first + jnp.arange(experiment.block, dtype=jnp.int32)
     roots = batches.draw(experiment, progress.learner.player, streams.fork(Purpose.LEARN), steps)
@@ -120,7 +125,23 @@ def _prepare(lanes: Lanes, progress: Progress) -> Block:
         play = streams.fork(Purpose.PLAY)
         luck = Slices(source.luck(experiment.env, play, steps, experiment.dtype))
     real = progress.model and (roots.states, roots.actions)
-    return Block(steps, _grower(lanes, progress).ahead(roots), luck, real)
+    seen = None if progress.seen is None else _seen(experiment, roots, progress.seen)
+    return Block(steps, _grower(lanes, progress).ahead(roots), luck, real, seen)
+
+
+def _may_stray(experiment: Experiment) -> bool:
+    """Whether numbered observations could leave their range, as only the user's code can."""
+    return count_observations(experiment.env) is not None and read(experiment.env) is not None
+
+
+def _seen(experiment: Experiment, roots: batches.Roots, so_far: Array) -> Int[Array, "2"]:
+    if roots.observed:
+        before, _, after, ended = roots.states
+        numbers = jnp.stack([before, jnp.where(ended, before, after)])
+    else:
+        numbers = over(roots.actions.shape, experiment.env.observe, roots.states)
+    numbers = jnp.append(state_number(numbers), so_far)
+    return jnp.stack([numbers.min(), numbers.max()])
 
 
 def _grower(lanes: Lanes, progress: Progress) -> batches.Grower:
@@ -129,16 +150,16 @@ def _grower(lanes: Lanes, progress: Progress) -> batches.Grower:
 
 def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> Progress:
     """Finish the block that is under way, or as much of it as comes before `until`."""
-    (experiment, streams, _, _), (steps, ahead, luck, real) = lanes, block
-    env, source, features = experiment.env, experiment.source, experiment.q.features
+    (experiment, streams, *_), (steps, ahead, luck, real, seen) = lanes, block
+    env, source = experiment.env, experiment.source
     first, end = steps[0], jnp.minimum(steps[-1] + 1, until)
     trees_at = partial(_grower(lanes, progress).trees, ahead)
 
     def one_step(step: Array, learner: Learner) -> Learner:
         weights, rule_state, player, tally = learner
-        batch = batches.Batch(features, trees_at(step - first), weights)
-        tally = tally.after_update(batch, weights)
+        batch = batches.Batch(experiment, trees_at(step - first), weights)
         weights, rule_state = experiment.rule.update(weights, rule_state, batch, step)
+        tally = tally.after_update(batch, learner.weights)
         if isinstance(source, Replay) and player is not None and luck is not None:
             now, limit = luck[step - first], experiment.time_limit
             q = _for_acting(experiment, weights, player.state, now.explores)
@@ -162,7 +183,7 @@ def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> 
         tally = where(stop == due, learner.tally.after_row(row), learner.tally)
         model = progress.model and progress.model.after_row(stop == due)
         return Progress(
-            learner._replace(tally=tally), model, stop, progress.row + (stop == due), log
+            learner._replace(tally=tally), model, stop, progress.row + (stop == due), log, seen
         )
 
     progress = lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
@@ -184,7 +205,7 @@ def _for_acting(experiment: Experiment, weights: Weights, state: State, explores
 
 
 def _row(lanes: Lanes, progress: Progress) -> dict[str, Array]:
-    (experiment, streams, optimal_q, _), (weights, _, _, tally) = lanes, progress.learner
+    (experiment, streams, optimal_q, *_), (weights, _, _, tally) = lanes, progress.learner
     row = metrics.measure(experiment, weights, tally, optimal_q)
     if experiment.eval_episodes:
         episodes = streams.fork(Purpose.EVALUATE).fork(progress.step)

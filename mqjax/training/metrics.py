@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -11,7 +12,8 @@ from mqjax.envs import FiniteMDP
 from mqjax.envs.base import State
 from mqjax.features.base import Weights
 from mqjax.policies import greedy_returns, required_limit
-from mqjax.training.batches import Batch, action_values
+from mqjax.sums import Sum
+from mqjax.training.batches import Batch, action_values, encode
 from mqjax.training.experiment import Experiment
 
 DIVERGED_AT = 1e6  # times the problem's scale
@@ -27,29 +29,30 @@ class Tally(NamedTuple):
     gain: PerLane  # the largest |discounted sum of rewards| on a path of a tree
     peak: PerLane  # the largest |q| of a training pair
     diverged: Bool[Array, " lanes"]
-    scores: PerLane
+    scores: Sum
     episodes: Int[Array, " lanes"]
 
     @classmethod
     def start(cls, experiment: Experiment, weights: Weights) -> "Tally":
         finite = isinstance(experiment.env, FiniteMDP)
         # With |φ| ≤ 1, the norm of the weights bounds |q| over states that cannot be listed.
-        initial = _magnitude(_q_table(experiment, weights)) if finite else _norm(weights)
+        initial = _magnitude(_q_table(experiment, weights)[1]) if finite else _norm(weights)
         zero = jnp.zeros_like(initial)
-        return cls(initial, zero, zero, zero.astype(bool), zero, zero.astype(jnp.int32))
+        scores = Sum.starting_at(zero)
+        return cls(initial, zero, zero, zero.astype(bool), scores, zero.astype(jnp.int32))
 
     def after_update(self, batch: Batch, weights: Weights) -> "Tally":
         return self._replace(
-            gain=jnp.maximum(self.gain, max_over_rows(max_over_rows(abs(batch.gains)))),
+            gain=jnp.maximum(self.gain, max_over_rows(batch.gain())),
             peak=jnp.maximum(self.peak, max_over_rows(abs(batch.value(weights)))),
         )
 
     def after_play(self, ended: Bool[Array, " lanes"], score: PerLane) -> "Tally":
-        scores = self.scores + jnp.where(ended, score, 0)
+        scores = self.scores.plus(jnp.where(ended, score, 0))
         return self._replace(scores=scores, episodes=self.episodes + ended)
 
     def after_row(self, row: dict[str, Array]) -> "Tally":
-        scores, episodes = jnp.zeros_like(self.scores), jnp.zeros_like(self.episodes)
+        scores, episodes = jax.tree.map(jnp.zeros_like, (self.scores, self.episodes))
         return self._replace(diverged=row["diverged"], scores=scores, episodes=episodes)
 
 
@@ -59,14 +62,14 @@ def measure(
     """One row of metrics. Errors and norms are infinite, not NaN, so that no mean skips them."""
     row, peak = {"weight_norm": _norm(weights)}, tally.peak
     if isinstance(env := experiment.env, FiniteMDP) and optimal_q is not None:
-        q, live = _q_table(experiment, weights), ~jnp.asarray(env.terminal)[:, None]
+        (q, legal_q), live = _q_table(experiment, weights), ~jnp.asarray(env.terminal)[:, None]
         gaps = jnp.where(live, q - optimal_q, 0)
         row["q_error"] = _magnitude(gaps)
         bias = gaps.sum((0, 1)) / (env.num_actions * live.sum()).astype(gaps.dtype)
         row["q_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
-        peak = jnp.maximum(peak, _magnitude(q))
+        peak = jnp.maximum(peak, _magnitude(legal_q))
     if experiment.plays:
-        row["episode_return"] = tally.scores / tally.episodes.astype(weights.dtype)
+        row["episode_return"] = tally.scores.total / tally.episodes.astype(weights.dtype)
         row["episodes"] = tally.episodes
     # A reward r at every level gains r (1 − γⁿ) / (1 − γ), so this is about max |r| / (1 − γ).
     earnable = tally.gain / (1 - experiment.discount**experiment.lookahead.depth)
@@ -82,18 +85,21 @@ def greedy_return(experiment: Experiment, weights: Weights, streams: Stream) -> 
         return action_values(experiment, weights, states, episodes.first.shape)
 
     limit = required_limit(experiment.env, experiment.time_limit)
-    return greedy_returns(experiment.env, values, episodes, limit, weights.dtype).mean(0)
+    scores = greedy_returns(experiment.env, values, episodes, limit, weights.dtype)
+    return jnp.where(jnp.isfinite(_magnitude(weights)), scores.mean(0), jnp.nan)
 
 
-def _q_table(experiment: Experiment, weights: Weights) -> QTable:
-    """q in every state of a finite problem, and 0 in the terminal ones."""
+def _q_table(experiment: Experiment, weights: Weights) -> tuple[QTable, QTable]:
+    """q in every state of a finite problem, 0 in the terminal ones; and the same, 0 if masked."""
     env = experiment.env
     assert isinstance(env, FiniteMDP)
     states = jnp.broadcast_to(
         jnp.arange(env.num_states)[:, None], (env.num_states, weights.shape[-1])
     )
     q = action_values(experiment, weights, states, states.shape)
-    return jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
+    q = jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
+    masked = experiment.q.features.masked(weights, encode(experiment, states, states.shape), q)
+    return q, q if masked is None else jnp.where(masked, 0, q)
 
 
 def _magnitude(values: Array) -> PerLane:
