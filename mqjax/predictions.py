@@ -16,7 +16,8 @@ _MOST_STATES, _MOST_CALLS = 1000, 10**6  # beyond which a figure should not wait
 def limit(config: pd.DataFrame, metric: str) -> float | None:
     """Where one config's `q_error` or `q_bias` would end with decaying steps.
 
-    None unless rule and tree are the paper's, pairs come from μ, and a stable limit is found.
+    None unless rule and tree are the paper's, pairs come from μ, the steps are not 0, and a
+    stable limit is found.
     """
     row = config.iloc[0]
     given = {name: row[name] for name in reports.setting_columns(config) if pd.notna(row[name])}
@@ -24,6 +25,8 @@ def limit(config: pd.DataFrame, metric: str) -> float | None:
     settings = parse(Settings, given)
     is_plain = (settings.beam, settings.estimator, settings.model) == (None, "mean", "simulator")
     if metric not in ("q_error", "q_bias") or not (is_plain and covered.items() <= given.items()):
+        return None
+    if settings.learning_rate == 0:
         return None
     # Stored results never get to name code for us to run.
     if is_code(settings.problem) or settings.features not in ("table", "tabular"):

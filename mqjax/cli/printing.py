@@ -12,36 +12,49 @@ from rich.table import Column, Table
 from mqjax import reports, units
 
 _HEADINGS = {"final": "final", "run_mean": "over the run"}
+_MOST_COLUMNS = 4  # of settings; more would not fit a terminal, and so share one
 
 
-def summary(table: pd.DataFrame, named_by: list[str] | None = None) -> None:
-    for problem, metric, configs in reports.by_problem(table):
-        varied = named_by or reports.varied_settings(configs)
+def summary(table: pd.DataFrame, also: Iterable[str] = ()) -> None:
+    """Two tables for each problem, with the settings that vary and those in `also`."""
+    for section in reports.by_problem(table):
+        problem, metric, configs, fixed = section
+        shown = list(dict.fromkeys([*reports.varied_settings(configs), *also]))
         for name, heading in _HEADINGS.items():
+            title = f"{problem}: {metric}, {heading}, with 95% intervals over seeds"
+            is_ranked = name == "final" and metric in reports.YARDSTICKS
+            if is_ranked and section.yardstick:
+                title += f"; ranked within each {section.yardstick}"
+            elif name == "final" and not is_ranked:
+                title += "; not ranked, since it is no measure of quality"
+            if name == "final" and fixed:
+                title += f"\nwith {_in_words(fixed, fixed)}"
             rows = [
-                _settings(config, [*varied, "rank"] if name == "final" else varied)
+                _columns(config, shown)
+                | _settings(config, ["rank"] if is_ranked else [])
                 | {"diverged": f"{config['diverged']} of {config['seeds']}"}
                 | {"mean": _estimate(config, name), "IQM": _estimate(config, f"{name}_iqm")}
                 for config in configs.to_dict("records")
             ]
-            _print(f"{problem}: {metric}, {heading}, with 95% intervals over seeds", rows)
+            _print(title, rows)
 
 
 def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
-    for problem, _, peers in reports.by_problem(summary):
-        if len(peers) == 1:
-            continue
-        others = table[table["config_id"].isin(peers["config_id"])]
-        (base,) = peers[peers["config_id"] == others["baseline"].iloc[0]].to_dict("records")
-        varied = reports.varied_settings(peers)
-        rows = [
-            _settings(other, varied)
-            | {"diverged": f"{other['diverged']} of {other['pairs']}"}
-            | {heading: _estimate(other, name) for name, heading in _HEADINGS.items()}
-            for other in others.to_dict("records")
-        ]
-        named = ", ".join(f"{name} = {value}" for name, value in _settings(base, varied).items())
-        _print(f"{problem}: difference from {named}, paired by seed", rows)
+    """A table for each baseline in `table`."""
+    by_baseline = dict(iter(table.groupby("baseline")))
+    for problem, metric, configs, _ in reports.by_problem(summary):
+        varied = reports.varied_settings(configs)
+        for base in configs.to_dict("records"):
+            if (others := by_baseline.get(base["config_id"])) is None:
+                continue
+            rows = [
+                _columns(other, varied)
+                | {"diverged": f"{other['diverged']} of {other['pairs']}"}
+                | {heading: _estimate(other, name) for name, heading in _HEADINGS.items()}
+                for other in others.to_dict("records")
+            ]
+            named = _in_words(base, varied)
+            _print(f"{problem}: {metric}, difference from {named}, paired by seed", rows)
 
 
 def analysis(problem: str, found: Mapping[str, Any]) -> None:
@@ -125,6 +138,16 @@ def _settings(row: Mapping[Any, Any], names: Iterable[str]) -> dict[str, str]:
         )
 
     return {name: text(row[name]) for name in names}
+
+
+def _in_words(row: Mapping[Any, Any], names: Iterable[str]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in _settings(row, names).items())
+
+
+def _columns(row: Mapping[Any, Any], names: list[str]) -> dict[str, str]:
+    if len(names) <= _MOST_COLUMNS:
+        return _settings(row, names)
+    return {"settings": _in_words(row, [name for name in names if pd.notna(row[name])])}
 
 
 def _estimate(row: Mapping[Any, Any], name: str) -> str:

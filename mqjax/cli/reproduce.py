@@ -34,7 +34,7 @@ def main(options: Namespace) -> None:
             for one, results in zip(comparisons, each, strict=True):
                 print(one.title)
                 summary = reports.summarize(results, one.metric)
-                printing.summary(summary, [*one.varied, "learning_rate"])
+                printing.summary(summary, also=["learning_rate"])
             figure = study_figures.draw(comparisons, each)
         else:
             results = sweep(papers.SWEEPS[name] | seeds, folder)

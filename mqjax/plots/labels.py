@@ -1,0 +1,95 @@
+"""The words on a figure of results, and the room that they need."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+
+from mqjax.plots.style import text
+
+LABELS = {
+    "q_error": r"error  $\max\,|q - q^*|$",
+    "q_bias": r"bias  mean$\,(q - q^*)$",
+    "episode_return": "episode return",
+    "eval_return": "greedy return",
+    "model_error": "held-out error of the model",
+    "weight_norm": r"$|w|$",
+    "step": "steps",
+    "simulator_calls": "simulator calls",
+    "depth": "depth $n$",
+    "breadth": "breadth $m$",
+    "learning_rate": r"step size $\alpha$",
+    "eta": r"regularization $\eta$",
+}
+_SYMBOLS = {
+    "depth": "$n$",
+    "beam": "$k$",
+    "breadth": "$m$",
+    "eta": r"$\eta$",
+    "learning_rate": r"$\alpha$",
+}
+_WIDTH = 50  # characters in a line of a legend
+_MOST_INSIDE = 200  # characters in the box of a legend that leaves the lines in view
+
+
+def of_statistic(metric: str, statistic: str) -> str:
+    return f"{LABELS[metric]}, {'final' if statistic == 'final' else 'whole run'}"
+
+
+def of_settings(configs: pd.DataFrame, names: list[str], width: int = _WIDTH) -> str:
+    """These configs' settings; one that moves from the first to the last is given as a range."""
+    phrases = []
+    for name in names:
+        if len(values := configs[name].dropna()):
+            ends = dict.fromkeys(map(text, values.iloc[[0, -1]]))
+            phrases.append(f"{_SYMBOLS.get(name, name)} = {' to '.join(ends)}")
+    phrases = phrases or [f"{_SYMBOLS.get(name, name)} = none" for name in names]
+    # A legend hides a label that begins with an underscore.
+    return wrapped(phrases, width) or text(configs["problem"].iloc[0]).replace("_", "\u200b_", 1)
+
+
+def of_config(config: pd.DataFrame, names: list[str], ends: pd.Series, width: int = _WIDTH) -> str:
+    """One config's settings, and how many seeds diverged or else have no value among `ends`."""
+    label, diverged = of_settings(config.iloc[:1], names, width), config.groupby("seed")["diverged"]
+    for seeds, fate in (diverged.any(), "diverged"), (ends.isna(), "missing"):
+        if seeds.any():
+            return wrapped([label, f"({seeds.sum()} of {len(seeds)} {fate})"], width, joint="")
+    return label
+
+
+def wrapped(phrases: Iterable[str], width: int, joint: str = ",") -> str:
+    """The phrases in lines of about `width` characters, each phrase in one piece."""
+    words = ""
+    for phrase in phrases:
+        fits = len(words.rpartition("\n")[2]) + len(phrase) < width
+        words += (joint + (" " if fits else "\n")) * bool(words) + phrase
+    return words
+
+
+def add_legend(ax: Axes, *, may_resize: bool) -> None:
+    """Inside the axes; or beside them, if it would hide the lines and the figure may grow."""
+    lines = "\n".join(ax.get_legend_handles_labels()[1]).splitlines()
+    is_large = len(lines) * max(map(len, lines), default=0) > _MOST_INSIDE
+    if is_large and may_resize:
+        make_room(ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)))
+    else:
+        ax.legend(frameon=False)
+
+
+def make_room(legend: Legend) -> None:
+    """Grow a figure to hold a legend beside its axes."""
+    figure = legend.figure
+    assert isinstance(figure, Figure)
+    (width, height), box = figure.get_size_inches(), legend.get_window_extent()
+    figure.set_size_inches(width + box.width / figure.dpi, max(height, box.height / figure.dpi + 1))
+
+
+def fit_ticks(ax: Axes) -> None:
+    """Grow a figure until the labels along its foot stand apart."""
+    figure, boxes = ax.figure, [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert isinstance(figure, Figure)
+    width, height = figure.get_size_inches()
+    wide = 1.1 * len(boxes) * max(box.width for box in boxes) / figure.dpi + 1
+    figure.set_size_inches(max(width, wide), height + max(box.height for box in boxes) / figure.dpi)
