@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mqjax import plots, reports
-from mqjax.plots import labels
+from mqjax.plots import heat, labels
 
 _LEGIBLE = len(plots.COLOURS)
 _CHARACTERS_PER_INCH = 10  # of a title
@@ -25,7 +25,8 @@ def draw(results: pd.DataFrame, summary: pd.DataFrame) -> Iterator[tuple[str, Fi
         problem, problem_id = section.configs.iloc[0][["problem", "problem_id"]]
         path, marks = PurePath(problem), section.title.removeprefix(problem)
         stem = re.sub(r"\W+", "-", path.stem + marks).strip("-") or "problem"
-        stem = f"{stem}-{len(taken) + 1}" if stem in taken else stem
+        names = stem, f"{stem}-{section.metric}", f"{stem}-{len(taken) + 1}"
+        stem = next((name for name in names if name not in taken), names[-1])
         taken.add(stem)
         runs = problems.get_group(problem_id)
         for draw_some in _curves, _sensitivities, _heat_maps:
@@ -72,8 +73,7 @@ def _heat_maps(results: pd.DataFrame, section: reports.Section) -> Iterator[Draw
     contests = (peers for _, peers in configs.groupby(reports.contests(configs)))
     grids = (peers for peers in contests if (peers[["depth", "breadth"]].nunique() > 1).all())
     for index, peers in enumerate(islice(grids, _LEGIBLE), 1):
-        figure = _figure(max(5.5, 2 + 1.3 * peers["breadth"].nunique()))
-        figure.set_figheight(max(3.8, 1.2 + 0.7 * peers["depth"].nunique()))
+        figure = Figure(heat.size_for(peers), layout="constrained")
         plots.heat_map(_rows(results, peers["config_id"]), section.metric, figure.subplots())
         if setting is None:
             yield "depth-breadth", figure, ""

@@ -1,17 +1,17 @@
 """A metric by depth and breadth."""
 
-from typing import Any
-
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, Colormap, LogNorm, Normalize
+from matplotlib.offsetbox import AnnotationBbox, TextArea
 
 from mqjax import reports
 from mqjax.plots import labels
 from mqjax.plots.labels import LABELS
-from mqjax.plots.style import LOGARITHMIC, styled
+from mqjax.plots.style import LOGARITHMIC, MOST_INCHES, styled
 from mqjax.spelling import choice
 
 _AXES = ["depth", "breadth"]
@@ -47,17 +47,17 @@ def heat_map(
     calm = cells[statistic].where(cells["diverged"] == 0).to_numpy(float)
     shown = np.where(places >= 0, calm[places], np.nan)
 
+    if ax is None:
+        ax = plt.subplots(figsize=size_for(peers), layout="constrained")[1]
     ax, finite = styled(ax), shown[np.isfinite(shown)]
     image = ax.imshow(shown, *_colours(metric, finite), aspect="auto", origin="lower")
     for row, column in np.argwhere(places >= 0):
         cell, value = cells.iloc[[places[row, column]]], shown[row, column]
         is_light = not np.isfinite(value) or image.to_rgba(value)[1] > 0.6
-        look: dict[str, Any] = {"ha": "center", "color": "black" if is_light else "white"}
-        place = "bottom" if others else "center"
-        ax.text(column, row, _value(cell.iloc[0], statistic), va=place, **look)
+        colour, place = "black" if is_light else "white", "bottom" if others else "center"
+        ax.text(column, row, _value(cell.iloc[0], statistic), ha="center", va=place, color=colour)
         if others:
-            named = labels.of_settings(cell, others, _CELL_WIDTH)
-            ax.text(column, row, named, va="top", fontsize="x-small", **look)
+            _add_caption(ax, (column, row), labels.of_settings(cell, others, _CELL_WIDTH), colour)
     if finite.size:
         ax.figure.colorbar(image, ax=ax, label=labels.of_statistic(metric, statistic))
     ax.set_xticks(range(len(breadths)), breadths)
@@ -66,6 +66,15 @@ def heat_map(
     ax.grid(False)
     ax.set_title(_omissions(summary, peers, cells), loc="right", fontsize="medium")
     return ax
+
+
+def size_for(configs: pd.DataFrame) -> tuple[float, float]:
+    """The inches in which the map of these configs has room for the words in its cells."""
+    rows, columns = configs[_AXES].nunique()
+    captions = len(set(reports.varied_settings(configs)) - set(_AXES))
+    width, height = (1.4, max(0.6, 0.2 * captions)) if captions else (0.7, 0.4)
+    wide, tall = np.clip([2 + width * columns, 1.2 + height * rows], [5.5, 3.8], MOST_INCHES)
+    return wide, tall
 
 
 def _colours(metric: str, values: np.ndarray) -> tuple[Colormap, Normalize]:
@@ -81,6 +90,12 @@ def _value(config: pd.Series, statistic: str) -> str:
     if config["diverged"]:
         return f"{config['diverged']} of {config['seeds']}\ndiverged"
     return "missing" if np.isnan(config[statistic]) else f"{config[statistic]:.3g}"
+
+
+def _add_caption(ax: Axes, place: tuple[int, int], words: str, colour: str) -> None:
+    """Small print that hangs from `place`."""
+    box = TextArea(words, textprops={"color": colour, "size": "x-small", "ma": "center"})
+    ax.add_artist(AnnotationBbox(box, place, box_alignment=(0.5, 1), frameon=False))
 
 
 def _omissions(summary: pd.DataFrame, peers: pd.DataFrame, cells: pd.DataFrame) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
-from mqjax.plots.style import text
+from mqjax.plots.style import MOST_INCHES, text
 
 LABELS = {
     "q_error": r"error  $\max\,|q - q^*|$",
@@ -80,16 +81,18 @@ def add_legend(ax: Axes, *, may_resize: bool) -> None:
 
 def make_room(legend: Legend) -> None:
     """Grow a figure to hold a legend beside its axes."""
-    figure = legend.figure
+    figure, box = legend.figure, legend.get_window_extent()
     assert isinstance(figure, Figure)
-    (width, height), box = figure.get_size_inches(), legend.get_window_extent()
-    figure.set_size_inches(width + box.width / figure.dpi, max(height, box.height / figure.dpi + 1))
+    _grow(figure, figure.get_figwidth() + box.width / figure.dpi, box.height / figure.dpi + 1)
 
 
 def fit_ticks(ax: Axes) -> None:
     """Grow a figure until the labels along its foot stand apart."""
-    figure, boxes = ax.figure, [label.get_window_extent() for label in ax.get_xticklabels()]
+    figure, sizes = ax.figure, [label.get_window_extent().size for label in ax.get_xticklabels()]
     assert isinstance(figure, Figure)
-    width, height = figure.get_size_inches()
-    wide = 1.1 * len(boxes) * max(box.width for box in boxes) / figure.dpi + 1
-    figure.set_size_inches(max(width, wide), height + max(box.height for box in boxes) / figure.dpi)
+    width, height = np.max(sizes, axis=0) / figure.dpi
+    _grow(figure, 1.1 * len(sizes) * width + 1, figure.get_figheight() + height)
+
+
+def _grow(figure: Figure, width: float, height: float) -> None:
+    figure.set_size_inches(*np.clip([width, height], figure.get_size_inches(), MOST_INCHES))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, NullLocator
+from matplotlib.ticker import EngFormatter, Formatter, NullLocator, ScalarFormatter
 
 from mqjax import bootstrap, predictions, reports
 from mqjax.plots import labels
@@ -44,7 +44,7 @@ def learning_curves(
     )
     is_ours, ax, logarithmic = ax is None, styled(ax), metric in LOGARITHMIC
     varied = named_by or reports.varied_settings(results)
-    predicted = False
+    schedules: set[str] = set()  # of the configs whose limit is marked
     for index, config in enumerate(reports.configs_of(results).values()):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
         values = reports.curves(config, metric).clip(1e-38 if logarithmic else -1e38, 1e38)
@@ -64,20 +64,20 @@ def learning_curves(
         limit = predictions.limit(config, metric) if limits else None
         if limit is not None and (limit or not logarithmic):
             ax.axhline(limit, color=look["color"], **_LIMIT_LOOK)
-            predicted = True
-    if predicted:
-        ax.plot([], [], color="0.3", label="predicted limit\nwith decaying steps", **_LIMIT_LOOK)
+            schedules.add(config["schedule"].iloc[0])
+    if schedules:
+        label = "predicted limit" + "\nwith decaying steps" * ("constant" in schedules)
+        ax.plot([], [], color="0.3", label=label, **_LIMIT_LOOK)
     _scale_y(ax, metric)
     is_geometric = logarithmic and results["seed"].nunique() > 1
-    ax.set(xlabel=LABELS.get(x, x), ylabel=LABELS[metric] + ", geometric mean" * is_geometric)
+    ax.set(xlabel=LABELS.get(x, x), ylabel=LABELS[metric] + "\n(geometric mean)" * is_geometric)
     lengths = results.groupby("config_id")[x].max()
     if lengths.max() > 30 * lengths.min() > 0:
         ax.set_xscale("log")
     else:
         ax.set_xlim(0, lengths.max() or 1)  # logs take no simulator calls
         ax.locator_params("x", nbins=5)
-        if not 0.01 < lengths.max() < 1000:
-            ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+        ax.xaxis.set_major_formatter(_formatter(lengths.max()))
     labels.add_legend(ax, may_resize=is_ours)
     return ax
 
@@ -147,6 +147,14 @@ def sensitivity(
     ax.set(xlabel=LABELS.get(setting, setting), ylabel=labels.of_statistic(metric, statistic))
     labels.add_legend(ax, may_resize=is_ours)
     return ax
+
+
+def _formatter(longest: float) -> Formatter:
+    if longest >= 1000:
+        return EngFormatter(sep="")
+    formatter = ScalarFormatter(useMathText=True)  # since "1m" would read as a minute
+    formatter.set_powerlimits((-3, 4))
+    return formatter
 
 
 def _mark_values(ax: Axes, values: np.ndarray) -> None:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 LOGARITHMIC = "q_error", "weight_norm"  # the metrics that span decades
+MOST_INCHES = 40  # to which a figure grows for its labels
 _DASHES = ("-", "--", ":", "-.")
 
 

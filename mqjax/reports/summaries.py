@@ -100,11 +100,12 @@ def _titles(summary: pd.DataFrame) -> dict[str, str]:
     names = summary.reindex(columns=["problem", "problem_id", "env_params"])
 
     def is_named_by(*columns: str) -> pd.Series:
-        return names.groupby(list(columns))["problem_id"].transform("nunique") == 1
+        return names.groupby(list(columns), dropna=False)["problem_id"].transform("nunique") == 1
 
     parameters = names["env_params"].astype(object)
-    mark = parameters.where(is_named_by("problem", "env_params"), names["problem_id"]).astype(str)
-    titles = names["problem"].where(is_named_by("problem"), names["problem"] + " (" + mark + ")")
+    marks = parameters.where(is_named_by("problem", "env_params"), names["problem_id"])
+    marks = marks.mask(is_named_by("problem")).map(" ({})".format, na_action="ignore")
+    titles = names["problem"] + marks.astype(object).fillna("")
     return dict(zip(summary["config_id"], titles, strict=True))
 
 
