@@ -3,9 +3,9 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,14 +14,22 @@ import jax
 T = TypeVar("T")
 Slots = tuple[Any, ...]  # see `devices.slots`
 
+# JAX keeps settings such as `debug_nans` for each thread, and workers need their caller's. What is
+# being traced is no setting, and stays behind. `thread_guard` holds for the process already.
+_SETTINGS = [
+    setting
+    for setting in vars(jax).values()
+    if isinstance(setting, type(jax.enable_x64)) and setting is not jax.thread_guard
+]
+_WAKE_SECONDS = 0.2
+
 
 def run_short(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Run one quick job per core. The caller takes the first, which saves waking a thread."""
-    # These settings are local to a thread, and the others need the caller's.
-    x64, device = jax.enable_x64.value, jax.default_device.value
+    callers = _settings()
 
     def run(job: Callable[[], T]) -> T:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with _adopting(callers):
             return jax.block_until_ready(job())
 
     others = _resting_threads(os.getpid()).map(run, jobs[1:])
@@ -34,12 +42,12 @@ def run_long(jobs: Sequence[tuple[Slots, Generator[Any, None, T]]]) -> list[T]:
     A job yields wherever it can stop. After Ctrl-C, or an error in any job, those under way are
     closed at their next yield, and this waits until they have tidied up.
     """
-    stop = threading.Event()
+    stop, callers = threading.Event(), _settings()
 
     def drive(job: Generator[Any, None, T], free: deque[Any]) -> Any:
         device = free.pop()  # there are as many threads as slots
         try:
-            with jax.default_device(device), closing(job):
+            with _adopting(callers), jax.default_device(device), closing(job):
                 while not stop.is_set():
                     next(job)
         except StopIteration as end:
@@ -52,8 +60,28 @@ def run_long(jobs: Sequence[tuple[Slots, Generator[Any, None, T]]]) -> list[T]:
         pools = {key: stack.enter_context(ThreadPoolExecutor(len(key), "mqjax")) for key in free}
         stack.callback(stop.set)
         futures = [pools[slots].submit(drive, job, free[slots]) for slots, job in jobs]
-        wait(futures, return_when=FIRST_EXCEPTION)
+        pending = set(futures)
+        while pending:
+            # An endless wait misses Ctrl-C on Windows, and signals that land on another thread.
+            done, pending = wait(pending, _WAKE_SECONDS, FIRST_EXCEPTION)
+            if any(future.exception() for future in done):
+                break
     return [future.result() for future in futures]
+
+
+def _settings() -> dict[Callable[[Any], Any], Any]:
+    """This thread's values, by the context manager that sets each."""
+    values = {setting: setting.value for setting in _SETTINGS}
+    return values | {jax.disable_jit: jax.config.jax_disable_jit}  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _adopting(settings: dict[Callable[[Any], Any], Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for setting, own in _settings().items():
+            if settings[setting] != own:
+                stack.enter_context(setting(settings[setting]))
+        yield
 
 
 @cache
