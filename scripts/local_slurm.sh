@@ -29,8 +29,19 @@ SlurmdParameters=config_overrides
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
+SchedulerParameters=sched_interval=2
 NodeName=$node NodeAddr=127.0.0.1 CPUs=$(nproc) RealMemory=$(free -m | awk '/^Mem/ {print $2}')
-PartitionName=local Nodes=$node Default=YES MaxTime=INFINITE State=UP
+# A job in "urgent" pre-empts those in the others, in each of the ways that sites choose.
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+JobRequeue=0
+PartitionName=DEFAULT Nodes=$node MaxTime=INFINITE State=UP
+PartitionName=local Default=YES
+PartitionName=grace GraceTime=60
+PartitionName=cancel PreemptMode=CANCEL
+PartitionName=cancel-grace PreemptMode=CANCEL GraceTime=60
+PartitionName=urgent PriorityTier=2 PreemptMode=OFF
+PartitionName=hidden Hidden=YES MaxTime=30
 CONF
 export SLURM_CONF="$dir/slurm.conf"
 

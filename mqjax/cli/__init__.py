@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from mqjax.cli import encoding
 from mqjax.cli.arguments import parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    encoding.spell_out_symbols(sys.stdout, sys.stderr)
     options = parser().parse_args(arguments)
     # A scheduler's SIGTERM gets the same checkpoint as Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, _interrupt)

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 from mqjax import exact
 from mqjax.cli import printing
@@ -10,11 +11,9 @@ from mqjax.settings import Settings, parse
 
 def main(options: Namespace) -> None:
     axes = {
-        f"{name}s": [
-            getattr(parse(Settings, {"problem": options.problem, name: v}), name) for v in values
-        ]
+        f"{name}s": _values(options.problem, name, texts)
         for name in ("depth", "eta", "breadth")
-        if (values := getattr(options, name))
+        if (texts := getattr(options, name))
     }
     problem = {
         name: getattr(options, name) for name in ("problem", "env_params", "discount", "features")
@@ -24,3 +23,8 @@ def main(options: Namespace) -> None:
         print(json.dumps(analysis))
     else:
         printing.analysis(options.problem, analysis)
+
+
+def _values(problem: str, name: str, texts: list[str]) -> list[Any]:
+    each = (parse(Settings, {"problem": problem, name: text}) for text in texts)
+    return list(dict.fromkeys(getattr(settings, name) for settings in each))

@@ -10,8 +10,24 @@ from mqjax.settings import CHOICES, Seeds, Settings, is_mdp_file
 from mqjax.spelling import choice
 
 
+class _Store(argparse.Action):
+    """Drops no value of a repeated flag: an axis grows, and any other flag must agree."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
+        if flag is not None and (earlier := getattr(options, self.dest)) is not self.default:
+            if isinstance(value, list):
+                value = earlier + value
+            elif value != earlier:
+                parser.error(f"{flag} is given twice: {earlier!r} and {value!r}. Keep one.")
+        setattr(options, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, and reads flags in any letter case."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _Store)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if args is not None and self.prog != "mqjax":
@@ -49,7 +65,8 @@ def parser() -> argparse.ArgumentParser:
         "--memory", type=float, metavar="GIB", help="the most that training may hold"
     )
     _add_report_flags(sweep)
-    _add_settings(sweep.add_argument_group("settings", "Commas make an axis: --depth 1,2,4."))
+    about_axes = "Commas make an axis, as in --depth 1,2,4, and so does repeating a flag."
+    _add_settings(sweep.add_argument_group("settings", about_axes))
     cluster = sweep.add_argument_group("Slurm")
     cluster.add_argument(
         "--slurm", action="store_true", help="train in an array job, and wait for it"
@@ -140,8 +157,8 @@ def _axis(text: str) -> list[str]:
     return [value.strip() for value in text.strip("[] ").split(",") if value.strip()]
 
 
-def _slurm_option(text: str) -> tuple[str, Any]:
+def _slurm_option(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
-    if not equals:
+    if not (key and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as timeout_min=30.")
-    return key, int(value) if value.isdecimal() else value
+    return key, value

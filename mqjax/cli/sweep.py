@@ -2,11 +2,12 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
 from mqjax import reports, units
 from mqjax.envs import FiniteMDP
 from mqjax.settings import NAMES, read_settings
-from mqjax.sweeps import planning, run, slurm
+from mqjax.sweeps import planning, run, slurm, slurm_options
 from mqjax.sweeps.grid import expand
 from mqjax.sweeps.store import Store
 
@@ -26,15 +27,17 @@ def main(options: Namespace) -> None:
         raise ValueError("--max-jobs and --slurm-option have no effect without --slurm. Add it.")
     for settings, problem, *_ in grid.configs.values() if options.metric else ():
         reports.check_metric(options.metric, settings, isinstance(problem.env, FiniteMDP))
+    cluster = slurm_options.read(options.slurm_option)
+    memory = slurm.memory_to_plan_with(options.memory) if options.slurm else options.memory
 
     store = Store(options.out or "")
-    plan = planning.make(grid, store if options.out else None, options.memory)
+    plan = planning.make(grid, store if options.out else None, memory)
     print(plan, file=sys.stdout if options.dry_run else sys.stderr, flush=True)
     if options.dry_run:
         return
     if options.slurm:
-        _train_on_slurm(plan, store, options)
-        if (plan := planning.make(grid, store, options.memory)).tasks:
+        _train_on_slurm(plan, store, cluster, options)
+        if (plan := planning.make(grid, store, memory)).tasks:
             raise OSError(
                 f"the Slurm job ended with {units.counted(plan.new_runs, 'run')} unfinished; see "
                 f"{store.folder / 'slurm'}. The same command resumes them."
@@ -45,14 +48,17 @@ def main(options: Namespace) -> None:
     report_on(results, store.folder, options)
 
 
-def _train_on_slurm(plan: planning.Plan, store: Store, options: Namespace) -> None:
+def _train_on_slurm(
+    plan: planning.Plan, store: Store, cluster: dict[str, Any], options: Namespace
+) -> None:
     most = _MAX_JOBS if options.max_jobs is None else options.max_jobs
-    if jobs := slurm.submit(plan, store, most, dict(options.slurm_option), options.memory):
-        array = jobs[0].job_id.partition("_")[0]
+    if jobs := slurm.submit(plan, store, most, cluster, options.memory):
+        array, clusters = jobs[0].job_id.partition("_")[0], slurm_options.clusters(cluster)
+        where = f" --clusters={clusters}" if clusters else ""
         print(
             f"Submitted job {array} with {len(jobs)} tasks. It outlives this command; to end it:",
             file=sys.stderr,
         )
-        print(f"  scancel {array}", file=sys.stderr, flush=True)
+        print(f"  scancel{where} {array}", file=sys.stderr, flush=True)
         with run.progress_bar(len(jobs), show=True) as advance:
-            slurm.wait(jobs, advance)
+            slurm.wait(jobs, advance, clusters)

@@ -1,8 +1,10 @@
 """A sweep as a Slurm array job, through submitit. Every task writes to the one results folder."""
 
 import itertools
+import logging
 import os
-import subprocess
+import re
+import signal
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,19 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from mqjax import checks, plugins
+from mqjax import checks, devices, plugins
 from mqjax.assembly import assemble
-from mqjax.sweeps import planning, run
+from mqjax.sweeps import planning, run, slurm_options, slurm_queue
 from mqjax.sweeps.grid import Grid
 from mqjax.sweeps.planning import Plan
 from mqjax.sweeps.store import Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs
 
-# Checkpoints make a requeued task cheap, so a modest time limit and many requeues suit any sweep.
-_DEFAULTS = {"name": "mqjax", "timeout_min": 60, "cpus_per_task": 1}
-_MAX_REQUEUES = 1000
 _SLOWEST_POLL_SECONDS = 60
+_MOST_FAILED_POLLS = 10  # in a row: seconds at first, and later enough for a controller to restart
+_LARGEST_NODE_GIB = 4096
+# Reasons for waiting that a free node does not end, such as a time limit above the partition's.
+_STUCK = re.compile("^Partition|PerJob|Never|Invalid|Bad|held", re.IGNORECASE)
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Shard:
     memory: float | None
 
     def __call__(self) -> None:
+        signal.signal(signal.SIGTERM, _on_sigterm)  # which submitit ignores
         for code in _users_code(self.grid):
             if plugins.load("code", code.name).fingerprint != code.fingerprint:
                 raise ValueError(
@@ -47,8 +51,33 @@ class Shard:
         run.train_tasks(plan, self.store, progress=False)
 
     def checkpoint(self) -> Any:
-        """submitit calls this at a time-out or pre-emption, and requeues what it returns."""
+        """submitit calls this on its warning signal, requeues what it returns, and exits."""
+        for number in signal.SIGTERM, _warning_signal():  # neither may cut the way out short
+            signal.signal(number, signal.SIG_IGN)
         return _submitit().helpers.DelayedSubmission(self)
+
+
+def _on_sigterm(number: int, frame: Any) -> None:
+    """Exit, which writes the checkpoints as Ctrl-C does, and come back unless cancelled."""
+    signal.signal(number, signal.SIG_IGN)  # Slurm repeats it, also to the squeue started here
+    job = _submitit().JobEnvironment()
+    if job.cluster == "slurm" and slurm_queue.needs_requeue(job.job_id):
+        signal.raise_signal(_warning_signal())
+    raise SystemExit(128 + number)
+
+
+def _warning_signal() -> signal.Signals:
+    return signal.Signals[f"SIG{_submitit().JobEnvironment.USR_SIG}"]
+
+
+def memory_to_plan_with(memory: float | None) -> float:
+    """GiB for a plan made here, which must refuse no run that a task with `memory` could hold.
+
+    A login node often allows each user little, and shares that among many more cores.
+    """
+    if memory is not None:
+        checks.scalar("memory", memory, "(0, inf)", "Use a number of GiB.")
+    return (memory or _LARGEST_NODE_GIB) * len(devices.slots())
 
 
 def submit(
@@ -56,9 +85,7 @@ def submit(
 ) -> list[Any]:
     """Submit what is left of a plan as at most `max_jobs` tasks; `options` are submitit's."""
     checks.count("max_jobs", max_jobs, "Use the most array tasks to submit.")
-    options = _DEFAULTS | dict(options)
-    if memory is None and "mem_gb" in options:
-        memory = checks.scalar("mem_gb", options["mem_gb"], "(0, inf)", "Use a number.") / 2
+    parameters = slurm_options.parameters(options)
     pending = {run for task in plan.tasks for run in task.ids}
     shards = [
         Shard(plan.grid, runs, store, memory)
@@ -76,40 +103,51 @@ def submit(
     # Tasks inherit this, and need it to find the user's modules.
     folders = [str(code.folder) for code in _users_code(plan.grid)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
+    of_executor = {
+        key: parameters.pop(key)
+        for key in list(parameters)
+        if key == "cluster" or key.endswith(("_python", "_max_num_timeout"))
+    }
     try:
-        executor = _submitit().AutoExecutor(
-            store.folder / "slurm",
-            cluster=options.pop("cluster", "slurm"),
-            slurm_max_num_timeout=_MAX_REQUEUES,
-            local_max_num_timeout=_MAX_REQUEUES,
-        )
-        executor.update_parameters(**options)
-        return executor.submit_array(shards)
+        executor = _submitit().AutoExecutor(store.folder / "slurm", **of_executor)
+        executor.update_parameters(**parameters)
+        with slurm_options.environment(options):
+            return executor.submit_array(shards)
     except (AssertionError, NameError, RuntimeError, ValueError) as error:
         raise ValueError(
             f"nothing was submitted with the Slurm options {options}: {error}"
         ) from None
 
 
-def wait(jobs: list[Any], advance: Callable[[float], None]) -> None:
+def wait(jobs: list[Any], advance: Callable[[float], None], clusters: str | None = None) -> None:
     """Return when every task has ended, well or badly."""
-    began = time.monotonic()
+    began, failures, told = time.monotonic(), 0, set[str]()
     while jobs:
         # Ask ever less often, to spare the cluster's controller.
         time.sleep(min(1 + (time.monotonic() - began) / 20, _SLOWEST_POLL_SECONDS))
-        unfinished = _unfinished(jobs)
+        try:
+            unfinished, failures = _unfinished(jobs, clusters), 0
+        except OSError as error:
+            if (failures := failures + 1) < _MOST_FAILED_POLLS:
+                continue
+            raise OSError(
+                f"squeue failed {failures} times in a row ({error}). The job goes on: run the "
+                "same command when it has ended."
+            ) from None
+        for reason in set(filter(_STUCK.search, unfinished.values())) - told:
+            logging.getLogger("mqjax").warning("Slurm is holding tasks back: %s", reason)
+            told.add(reason)
         advance(len(jobs) - len(unfinished))
-        jobs = unfinished
+        jobs = list(unfinished)
 
 
-def _unfinished(jobs: list[Any]) -> list[Any]:
+def _unfinished(jobs: list[Any], clusters: str | None) -> dict[Any, str]:
+    """Each with the reason why it waits."""
     if not isinstance(jobs[0], _submitit().SlurmJob):
-        return [job for job in jobs if not job.done()]
+        return {job: "" for job in jobs if not job.done()}
     # submitit's `done` needs Slurm's accounting to notice a killed task; the queue does not.
-    command = ["squeue", "--me", "--array", "--noheader", "--format=%i"]
-    answer = subprocess.run(command, capture_output=True, text=True)
-    queued = answer.stdout.split()
-    return [job for job in jobs if answer.returncode or job.job_id in queued]
+    reasons = slurm_queue.reasons(clusters)
+    return {job: reasons[job.job_id] for job in jobs if job.job_id in reasons}
 
 
 def _split(grid: Grid, shards: int) -> list[set[RunId]]:
