@@ -27,21 +27,52 @@ if [[ $source == wheel ]]; then
 fi
 requirements=("$package")
 if [[ $age == oldest ]]; then
-    requirements+=(jax==0.10.0 jaxlib==0.10.0)  # the lower bound in pyproject.toml
+    "$bin/python" - "$checkout/pyproject.toml" > oldest.txt <<'PYTHON'
+import pathlib, re, sys, tomllib
+
+project = tomllib.loads(pathlib.Path(sys.argv[1]).read_text("utf-8"))["project"]
+for requirement in project["dependencies"] + project["optional-dependencies"]["slurm"]:
+    bound = re.match(r"([\w.-]+)>=([\d.]+)", requirement)
+    assert bound, f"{requirement} has no lower bound in pyproject.toml. Write NAME>=VERSION."
+    print("==".join(bound.groups()))
+PYTHON
+    requirements+=(--requirement oldest.txt)
 fi
 "$bin/pip" install -q "${requirements[@]}"
 
-"$bin/python" - <<'PYTHON'
-import pathlib, sys
-import jax, mqjax
+"$bin/python" -W error - <<'PYTHON'
+import importlib, pathlib, pkgutil, sys
+import gymnasium, gymnax, jax, mqjax, optax
+
+for module in pkgutil.walk_packages(mqjax.__path__, "mqjax."):
+    if module.name != "mqjax.__main__":
+        importlib.import_module(module.name)
 
 folder = pathlib.Path(mqjax.__file__).resolve().parent
 assert folder.is_relative_to(pathlib.Path(sys.prefix).resolve()), f"mqjax came from {folder}"
 assert (folder / "py.typed").is_file(), "py.typed was not installed"
 print(f"Python {sys.version.split()[0]}, JAX {jax.__version__}")
 PYTHON
+export PYTHONWARNINGS=error::UserWarning,error::FutureWarning
 "$bin/mqjax" reproduce cartpole star --out results "$@"
-for figure in results/{cartpole,star}.png; do
+
+# What that leaves out: gymnax, toy-text, optax, a network, a report and the exact analysis.
+cat > rest.toml <<'TOML'
+steps = 200
+seeds = 2
+optimizer = "adam"
+variants = [
+    { problem = "MountainCar-v0", features = "network", hidden_units = 8, eval_episodes = 1 },
+    { problem = "FrozenLake-v1", learning_rate = [0.01, 0.1] },
+]
+TOML
+"$bin/mqjax" sweep rest.toml --out rest --csv rest.csv
+"$bin/mqjax" analyze three-cycle --depth 1,2 --breadth 2
+if [[ $age == oldest ]]; then
+    "$bin/mqjax" sweep --problem bias --steps 200 --seeds 1 --out array \
+        --slurm --slurm-option cluster=local
+fi
+for figure in results/{cartpole,star}.png rest/figures/FrozenLake-v1-curves.png; do
     [[ -s $figure ]] || { echo "$figure was not written" >&2; exit 1; }
 done
 echo "The installation works."
