@@ -40,8 +40,9 @@ def box_case(kind, dense, dimensions, *arguments):
 
 def tiles(x, bins, tilings):
     grids = np.zeros((tilings, *[bins + 1] * len(x)))
+    displacement = np.array({8: [1, 3], 5: [1, 3, 7]}[tilings])
     for t in range(tilings):
-        shifts = np.arange(1, 2 * len(x), 2) * t % tilings / tilings
+        shifts = displacement * t % tilings / tilings
         edges = [(np.arange(1, bins + 1) - shift) / bins for shift in shifts]
         grids[t, *(np.searchsorted(e, one, "right") for e, one in zip(edges, x, strict=True))] = 1
     return grids.ravel() / np.sqrt(tilings)
@@ -150,6 +151,27 @@ def test_gaussians_that_sum_to_one():
     phi = gaussian_features([0, 0], [1, 2], 3, 0.35)(np.array([0.2, 1.1]))
     features = mq.features.Gaussian([0, 0], [1, 2], 3, 0.35, norm="sum")
     np.testing.assert_allclose(features([0.2, 1.1]), phi / phi.sum(), atol=1e-6)
+
+
+@pytest.mark.parametrize("tilings", [1, 3, 5, 6, 8, 10, 15])
+def test_tiles_cut_every_axis_into_bins_times_tilings_cells(tilings):
+    features, cells = mq.features.Tile([0] * 3, [1] * 3, 2, tilings), 2 * tilings
+    middles = (np.arange(cells)[:, None] + 0.5) / cells
+    lines = np.where(np.eye(3)[:, None], middles, 0.01)
+    for line in jax.jit(jax.vmap(jax.vmap(features.active)))(lines)[0]:
+        assert len(np.unique(np.asarray(line), axis=0)) == cells
+
+
+def test_tiles_are_displaced_by_the_first_odd_numbers_that_are_coprime():
+    def displacement(*arguments):
+        return mq.features.Tile([0] * 4, [1] * 4, 2, *arguments).displacement
+
+    assert displacement(8) == displacement(11) == displacement(1) == (1, 3, 5, 7)
+    assert displacement(6) == (1, 5, 7, 11) and displacement(10) == (1, 3, 7, 9)
+    assert displacement(6, np.arange(1, 5)) == (1, 2, 3, 4)
+    for wrong in 3, (1, 3), (1, 3, 5, 0), (1, 3, 5, 7.5):
+        with pytest.raises(ValueError, match="displacement"):
+            displacement(8, wrong)
 
 
 def test_a_sparse_index_out_of_range_is_not_clamped():

@@ -1,13 +1,17 @@
 """Memory is set by a budget, and not by the steps or the size of the tree. XLA is the witness."""
 
+import gc
+from functools import lru_cache
+
 import jax
 import numpy as np
 import pytest
+from jax.extend.backend import get_backend
 
 import mqjax as mq
 from mqjax import backend, devices
 from mqjax.targets import Request
-from mqjax.training import loop
+from mqjax.training import loop, programs
 
 
 def measured_bytes(task):
@@ -35,6 +39,37 @@ def test_chunks_keep_within_the_budget_and_the_plans_estimate(settings):
     plan = mq.plan(settings, memory=0.01 * len(devices.slots()))
     task = plan.tasks[0]
     assert measured_bytes(task) <= task.group.peak_bytes(len(task.chunk)) <= 0.01 * 2**30
+
+
+def test_finished_programs_are_let_go_and_none_is_compiled_twice(
+    monkeypatch, compilations, quick_compilation
+):
+    def alive():
+        gc.collect()
+        return len(get_backend().live_executables())
+
+    monkeypatch.setattr(programs, "KEPT", 2)
+    monkeypatch.setattr(programs, "kept", lru_cache(2)(programs.kept.__wrapped__))
+    settings = {"problem": "two-state", "log_points": 1, "seeds": 200}  # in several chunks
+    before = alive()
+    mq.sweep(settings | {"steps": [41, 42, 43, 44]})
+    assert len(compilations) == 4 * 2 and alive() - before <= 2 * 2  # a start, and the steps
+    mq.sweep(settings | {"steps": 41})  # the cheapest, which came last
+    assert len(compilations) == 4 * 2
+
+
+def test_training_again_compiles_nothing(compilations):
+    keys, settings = jax.random.split(jax.random.key(0), 3), {"problem": "bias", "steps": 45}
+    mq.train(keys, mq.experiment(settings))
+    compilations.clear()
+    gc.collect()
+    mq.train(keys, mq.experiment(settings | {"learning_rate": 0.2}))
+    assert not compilations
+
+
+def test_the_plan_counts_the_programs_that_are_kept():
+    plan = mq.plan({"problem": "two-state", "steps": [1, 2, 3]})
+    assert "72 MiB for programs" in repr(plan)
 
 
 def test_a_small_budget_changes_no_result():

@@ -63,14 +63,6 @@ def test_a_stop_between_checkpoints_writes_one_that_a_larger_sweep_can_use(tmp_p
     assert larger.simulator_calls == 80 * 30_000_000 - checkpoint.about["step"] < 80 * 30_000_000
 
 
-def test_a_checkpoint_of_other_library_versions_is_not_taken_up(tmp_path, monkeypatch):
-    (task,) = mq.plan(settings := SHORT | {"seeds": 1}).tasks
-    Store(tmp_path).checkpoints.write(task.ids, {}, step=100, lanes=1, seconds=0)
-    assert mq.plan(settings, tmp_path).simulator_calls == 400
-    monkeypatch.setattr("mqjax.sweeps.planning.versions", lambda: {"jax": "9.9"})
-    assert mq.plan(settings, tmp_path).simulator_calls == 500
-
-
 def test_a_full_disk_loses_nothing(unbroken, tmp_path):
     # No file may pass 50 kB, which is less than a checkpoint.
     full = f"{OFTEN}; import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
@@ -81,9 +73,18 @@ def test_a_full_disk_loses_nothing(unbroken, tmp_path):
     assert_same_results(tmp_path, unbroken)
 
 
-def test_two_processes_share_a_folder(unbroken, tmp_path):
-    with sweeping(LONG, tmp_path, setup=OFTEN) as one, sweeping(LONG, tmp_path, setup=OFTEN) as two:
+def test_two_processes_share_a_folder_and_the_work(unbroken, tmp_path):
+    trained = tmp_path / "trained"
+    setup = f"""{OFTEN}
+finished = run._finished
+def noted(grid, task, training):
+    with open({str(trained)!r}, "a") as file:
+        file.write("".join(str(seed) for _, seed in task.ids))
+    return finished(grid, task, training)
+run._finished = noted"""
+    with sweeping(LONG, tmp_path, setup=setup) as one, sweeping(LONG, tmp_path, setup=setup) as two:
         assert ending(one)[0] == ending(two)[0] == 0
+    assert sorted(trained.read_text()) == ["0", "1", "2"]
     assert_same_results(tmp_path, unbroken)
 
 
@@ -177,7 +178,7 @@ def test_files_carry_their_format_and_the_library_versions(tmp_path):
     mq.sweep(SHORT, tmp_path)
     with safetensors.safe_open(next(tmp_path.glob("runs/*")), "numpy") as file:
         about = json.loads(file.metadata()["mqjax"])
-    assert about["format"] == 1 and about["versions"]["jax"] == jax.__version__
+    assert about["format"] == 2 and about["versions"]["jax"] == jax.__version__
 
 
 def test_every_local_device_is_used(tmp_path):

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from heapq import nlargest
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from mqjax.storage import versions
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
-from mqjax.training import costs
+from mqjax.training import costs, programs
 from mqjax.training.groups import Group
+from mqjax.training.runner import state_signature
 from mqjax.workers import Slots
 
 _BYTES_PER_ROW = 450  # of the table of results, while it is put together
@@ -83,6 +85,12 @@ class Plan:
         )
 
     @property
+    def program_bytes(self) -> int:
+        """Of the compiled programs that are kept, or in use."""
+        in_flight = sum(map(len, self._by_slots()))
+        return programs.BYTES * min(self.compilations, max(programs.KEPT, in_flight))
+
+    @property
     def table_bytes(self) -> int:
         points = sum(config.settings.log_points for config in self.grid.configs.values())
         return _BYTES_PER_ROW * points * len(self.grid.seeds)
@@ -115,6 +123,7 @@ class Plan:
             "compilations": f"{self.compilations:,}",
             "simulator calls": f"{self.simulator_calls:,}",
             "peak memory": f"{units.size(self.training_bytes)} to train, "
+            f"{units.size(self.program_bytes)} for programs, "
             f"{units.size(self.table_bytes)} for the table",
             "estimated time": f"roughly {units.duration(self.seconds)} on {places}",
         }
@@ -156,10 +165,18 @@ def make(
         ]
         if not done.issuperset(ids):
             queues.append(list(_tasks(_group(grid, ids, memory), ids, done, checkpoints)))
-    # Take the structures in turn, dearest first, so that they compile side by side.
-    queues.sort(key=lambda tasks: -tasks[0].seconds)
-    tasks = [task for turn in itertools.zip_longest(*queues) for task in turn if task is not None]
-    return Plan(grid, tasks)
+    return Plan(grid, list(_in_turn(queues)))
+
+
+def _in_turn(queues: list[list[Task]]) -> Iterator[Task]:
+    """Take the structures in turn, dearest first, so that they compile side by side.
+
+    Only a few are under way at once, so that no program is let go before its last chunk.
+    """
+    queues, few = sorted(queues, key=lambda tasks: -tasks[0].seconds), programs.KEPT // 2
+    for first in range(0, len(queues), few):
+        for turn in itertools.zip_longest(*queues[first : first + few]):
+            yield from (task for task in turn if task is not None)
 
 
 def by_structure(grid: Grid) -> list[list[str]]:
@@ -186,13 +203,11 @@ def _tasks(
     group: Group, ids: list[RunId], done: set[RunId], checkpoints: list[Entry]
 ) -> Iterator[Task]:
     pending = {run: index for index, run in enumerate(ids) if run not in done}
+    signature = cache(partial(state_signature, group))
     for checkpoint in checkpoints:
-        if pending.keys() >= set(runs := checkpoint.ids):
-            chunk = np.pad(
-                [pending.pop(run) for run in runs],
-                (0, checkpoint.about["lanes"] - len(runs)),
-                "edge",
-            )
+        runs, lanes = checkpoint.ids, checkpoint.about["lanes"]
+        if pending.keys() >= set(runs) and checkpoint.about.get("state") == signature(lanes):
+            chunk = np.pad([pending.pop(run) for run in runs], (0, lanes - len(runs)), "edge")
             yield Task(group, chunk, runs, checkpoint)
     if pending:
         for chunk in group.deal(np.array(list(pending.values()))):

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -13,17 +13,23 @@ import pandas as pd
 from rich import progress as bars
 from rich.console import Console
 
-from mqjax import workers
+from mqjax import units, workers
 from mqjax.configs import Config
+from mqjax.storage import versions
 from mqjax.sweeps import planning, tables
+from mqjax.sweeps.claims import claim
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.planning import Plan, Task
 from mqjax.sweeps.store import Store
 from mqjax.sweeps.tables import Runs
 from mqjax.training.groups import precision
-from mqjax.training.runner import Snapshot, Training
+from mqjax.training.runner import Training
+from mqjax.training.snapshots import Snapshot
 
 CHECKPOINT_SECONDS = 20
+_POLL_SECONDS = 0.5
+
+Advance = Callable[[float], None]  # adds to the work done
 
 
 def sweep(
@@ -54,7 +60,7 @@ def carry_out(plan: Plan, store: Store | None, progress: bool | None) -> pd.Data
     """Train what is left of a plan, and return all of its runs."""
     trained = train_tasks(plan, store, progress)
     if store is not None:
-        trained = [entry.runs() for entry in store.results_of(plan.grid.configs)]
+        trained = [store.results.read(entry)[0] for entry in store.results_of(plan.grid.configs)]
     return tables.to_frame(trained, _settings(plan.grid, plan.grid.configs), plan.grid.seeds)
 
 
@@ -65,15 +71,17 @@ def train_tasks(plan: Plan, store: Store | None, progress: bool | None) -> list[
     if store is not None:
         store.prepare()
     with progress_bar(sum(task.seconds for task in plan.tasks), progress) as advance:
-        jobs = [(task.group.slots, _job(plan.grid, task, store, advance)) for task in plan.tasks]
-        trained = workers.run_long(jobs)
-    if store is not None:
-        store.drop_needless_checkpoints()
-    return trained
+        if store is None:
+            return workers.run_long(
+                [(task.group.slots, _in_memory(plan.grid, task, advance)) for task in plan.tasks]
+            )
+        _share_out(plan, store, advance)
+    store.drop_needless_checkpoints()
+    return []
 
 
 @contextmanager
-def progress_bar(total: float, show: bool | None) -> Iterator[Callable[[float], None]]:
+def progress_bar(total: float, show: bool | None) -> Iterator[Advance]:
     """Yield a function that adds to the work done."""
     console = Console(stderr=True)
     show = console.is_terminal or console.is_jupyter if show is None else show
@@ -84,19 +92,45 @@ def progress_bar(total: float, show: bool | None) -> Iterator[Callable[[float], 
         bar.update(row, completed=total)
 
 
-def _job(
-    grid: Grid, task: Task, store: Store | None, advance: Callable[[float], None]
-) -> Generator[None, None, Runs | None]:
-    if store is not None and store.results.path(task.ids).exists():
-        advance(task.seconds)  # another process got there first
-        return None
+def _share_out(plan: Plan, store: Store, advance: Advance) -> None:
+    """Leave to other processes the chunks that they are training, and take over if they stop."""
+
+    def left_after_a_round(tasks: list[Task]) -> list[Task]:
+        jobs = [(task.group.slots, _into_store(plan.grid, task, store, advance)) for task in tasks]
+        stored = workers.run_long(jobs)
+        return [task for task, is_stored in zip(tasks, stored, strict=True) if not is_stored]
+
+    if tasks := left_after_a_round(plan.tasks):
+        logging.getLogger("mqjax").warning(
+            f"Waiting for {units.counted(len(tasks), 'chunk')} that another process is training. "
+            f"To train them here instead, delete {store.lock_path(tasks[0].ids).parent}."
+        )
+    while tasks:
+        time.sleep(_POLL_SECONDS)
+        tasks = left_after_a_round(tasks)
+
+
+def _in_memory(grid: Grid, task: Task, advance: Advance) -> Generator[None, None, Runs]:
     with precision(task.group.experiment.dtype):
-        training, saved_at = Training(task.group, task.chunk, _restore(task)), time.monotonic()
+        training = Training(task.group, task.chunk)
+        yield from _pauses(task, training, advance)
+        return _finished(grid, task, training)[0]
+
+
+def _into_store(
+    grid: Grid, task: Task, store: Store, advance: Advance
+) -> Generator[None, None, bool]:
+    """Return whether the chunk is stored, which it is unless another process is training it."""
+    with claim(store.lock_path(task.ids)) as ours, precision(task.group.experiment.dtype):
+        if store.results.holds(task.ids):
+            advance(task.seconds)  # another process got there first
+            return True
+        if not ours:
+            return False
+        training = Training(task.group, task.chunk, _restore(store, task))
+        saved_at = time.monotonic()
         try:
-            for steps in training.pieces():
-                advance(task.seconds * steps / task.steps)
-                if training.step == task.group.experiment.steps:
-                    break
+            for _ in _pauses(task, training, advance):
                 if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                     _checkpoint(store, task, training)
                     saved_at = time.monotonic()
@@ -104,34 +138,34 @@ def _job(
         except GeneratorExit:
             _checkpoint(store, task, training)
             raise
-        runs, weights = _finished(grid, task, training)
-    if store is None:
-        return runs
-    device = str(jax.default_device.value)
-    store.results.write(
-        task.ids, runs.columns | {"weights": weights}, settings=runs.settings, device=device
+        store.results.write(*_finished(grid, task, training), str(jax.default_device.value))
+        store.checkpoints.path(task.ids).unlink(missing_ok=True)
+        return True
+
+
+def _pauses(task: Task, training: Training, advance: Advance) -> Iterator[None]:
+    """Train to the end, yielding wherever there is more to do."""
+    for steps in training.pieces():
+        advance(task.seconds * steps / task.steps)
+        if training.step < task.group.experiment.steps:
+            yield
+
+
+def _checkpoint(store: Store, task: Task, training: Training) -> None:
+    state, arrays, seconds = training.snapshot()
+    store.checkpoints.write(
+        task.ids, arrays, state=state, step=training.step, lanes=len(task.chunk), seconds=seconds
     )
-    store.checkpoints.path(task.ids).unlink(missing_ok=True)
-    return None
 
 
-def _checkpoint(store: Store | None, task: Task, training: Training) -> None:
-    if store is not None:
-        arrays, seconds = training.snapshot()
-        named = {str(index): array for index, array in enumerate(arrays)}
-        store.checkpoints.write(
-            task.ids, named, step=training.step, lanes=len(task.chunk), seconds=seconds
-        )
-
-
-def _restore(task: Task) -> Snapshot | None:
-    if task.checkpoint is not None:
-        with suppress(FileNotFoundError):  # another process has finished with it
-            arrays = task.checkpoint.arrays()
-            return Snapshot(
-                [arrays[str(i)] for i in range(len(arrays))], task.checkpoint.about["seconds"]
-            )
-    return None
+def _restore(store: Store, task: Task) -> Snapshot | None:
+    """Not the plan's checkpoint but the latest, since another process may have gone further."""
+    if (saved := store.checkpoints.read(task.ids)) is None:
+        return None
+    about, arrays = saved
+    if about["versions"] != versions():
+        return None
+    return Snapshot(about.get("state", {}), arrays, about["seconds"])
 
 
 def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndarray]:

@@ -1,75 +1,160 @@
 """A folder of results, which processes can share and a kill cannot damage.
 
-Each file is named after the runs in it, and appears whole or not at all, so no locks are needed.
-docs/format.md describes it.
+Each file is named after the runs in it, and appears whole or not at all. docs/format.md has more.
 """
 
+import errno
 import hashlib
 import json
+import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
-import safetensors
 
 from mqjax import storage
+from mqjax.storage import Arrays, Header
 from mqjax.sweeps import tables
 from mqjax.sweeps.tables import RunId, Runs
 
 _ABANDONED_SECONDS = 3600
+_FIX = "Move it out of the folder, and sweep again."
 
 
 class Entry(NamedTuple):
     """A stored file, of which only the header has been read."""
 
     path: Path
-    about: dict[str, Any]
+    about: Header
 
     @property
     def ids(self) -> list[RunId]:
         return [(config_id, seed) for config_id, seed in self.about["runs"]]
 
-    def arrays(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, np.ndarray]:
-        with safetensors.safe_open(self.path, "numpy") as file:
-            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
 
-    def runs(self) -> Runs:
-        return Runs(self.ids, self.about["settings"], self.arrays(lambda name: name != "weights"))
-
-
-class Shelf(NamedTuple):
+class Shelf:
     """One kind of file in a results folder."""
 
-    folder: Path
+    contents: ClassVar[str]
+    keys: ClassVar[set[str]]  # of the header, by which that kind is known
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def path(self, ids: list[RunId]) -> Path:
         name = hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:20]
         return self.folder / f"{name}.safetensors"
 
     def entries(self) -> Iterator[Entry]:
-        for path in sorted(self.folder.glob("[!.]*.safetensors")):
-            with suppress(FileNotFoundError):  # another process has finished with a checkpoint
-                yield Entry(path, storage.header(path, "Delete it and sweep again."))
+        # `glob` would take a folder that cannot be read for an empty one.
+        paths = []
+        with _naming(self.folder), suppress(FileNotFoundError, NotADirectoryError):
+            paths = sorted(self.folder.iterdir())
+        for path in paths:
+            if path.suffix == ".safetensors" and not path.name.startswith("."):
+                with self._reading(path):
+                    yield Entry(path, self._checked(path, storage.header(path, _FIX)))
 
-    def write(self, ids: list[RunId], arrays: dict[str, Any], **about: Any) -> None:
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        with _naming(path):
+            yield
+
+    def _checked(self, path: Path, about: Header) -> Header:
+        if not about.keys() >= self.keys:
+            raise ValueError(f"{path} holds no {self.contents}. {_FIX}")
+        return about
+
+    def _write(self, path: Path, arrays: Arrays, about: Header) -> None:
         try:
-            storage.write(self.path(ids), arrays, {"runs": ids, **about})
+            storage.write(path, arrays, about)
         except OSError as error:
             advice = "What was stored is safe: make room, and run the same sweep again."
             raise OSError(f"cannot write in {self.folder} ({error.strerror}). {advice}") from error
 
 
+class Results(Shelf):
+    """Finished runs. A file that cannot be served as it was written is an error."""
+
+    contents, keys = "finished runs", {"runs", "settings"}
+
+    def holds(self, ids: list[RunId]) -> bool:
+        """Whether a chunk of just these runs has been stored."""
+        return self.path(ids).exists()
+
+    def read(self, entry: Entry) -> tuple[Runs, np.ndarray]:
+        """The runs, and their final weights."""
+        with self._reading(entry.path):
+            about, columns = storage.read(entry.path, _FIX)
+        weights = columns.pop("weights")
+        return Runs(Entry(entry.path, about).ids, about["settings"], columns), weights
+
+    def write(self, runs: Runs, weights: np.ndarray, device: str) -> None:
+        """In as many files as the header needs. The last has the name that `holds` looks for."""
+
+        def in_halves(path: Path, runs: Runs, weights: np.ndarray) -> None:
+            about = {"runs": runs.ids, "settings": runs.settings, "device": device}
+            if len(runs.ids) == 1 or storage.fits(about):
+                return self._write(path, runs.columns | {"weights": weights}, about)
+            first, second = slice(len(runs.ids) // 2), slice(len(runs.ids) // 2, None)
+            in_halves(self.path(runs.ids[first]), runs.part(first), weights[first])
+            in_halves(path, runs.part(second), weights[second])
+
+        in_halves(self.path(runs.ids), runs, weights)
+
+
+class Checkpoints(Shelf):
+    """Chunks under way. A damaged file is passed over, since training can make it again."""
+
+    contents, keys = "checkpoint", {"runs", "step", "lanes", "seconds", "versions"}
+
+    def read(self, ids: list[RunId]) -> tuple[Header, Arrays] | None:
+        """The latest checkpoint of just these runs, if there is one."""
+        with self._reading(path := self.path(ids)):
+            about, arrays = storage.read(path, _FIX)
+            return self._checked(path, about), arrays
+        return None
+
+    def write(self, ids: list[RunId], arrays: Arrays, **about: Any) -> None:
+        self._write(self.path(ids), arrays, {"runs": ids, **about})
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        with _naming(path):
+            try:
+                yield
+            except ValueError as error:
+                logging.getLogger("mqjax").warning(f"A checkpoint is passed over: {error}")
+            except OSError as error:
+                # Another process may have finished with it, or on NFS, have replaced it.
+                if not isinstance(error, FileNotFoundError) and error.errno != errno.ESTALE:
+                    raise
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(
+            f"{path} cannot be read ({error.strerror or error}). Make it readable, or move it away."
+        ) from None
+
+
 class Store:
     def __init__(self, out: str | os.PathLike[str]) -> None:
         self.folder = Path(out).expanduser()
-        self.results = Shelf(self.folder / "runs")
-        self.checkpoints = Shelf(self.folder / "checkpoints")
+        self.results = Results(self.folder / "runs")
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+
+    def lock_path(self, ids: list[RunId]) -> Path:
+        return self.folder / "locks" / f"{self.results.path(ids).stem}.lock"
 
     def results_of(self, config_ids: Iterable[str]) -> list[Entry]:
         wanted = set(config_ids)
@@ -109,17 +194,27 @@ def make_folder(folder: Path) -> Path:
 
 def load(out: str | os.PathLike[str]) -> pd.DataFrame:
     """Every run stored in a folder, in the form that `sweep` returns."""
-    batches = [entry.runs() for entry in _stored(out)]
+    results = Store(out).results
+    batches = [results.read(entry)[0] for entry in _stored(out)]
     settings = {name: one for runs in batches for name, one in runs.settings.items()}
     return tables.to_frame(batches, tables.in_order(settings))
 
 
 def load_weights(out: str | os.PathLike[str]) -> dict[RunId, np.ndarray]:
     """The final weights of every stored run, by config id and seed."""
+    results = Store(out).results
     weights: dict[RunId, np.ndarray] = {}
+    tiled = {}
     for entry in reversed(_stored(out)):  # so that the first copy of a run wins, as in `load`
-        stored = entry.arrays(lambda name: name == "weights")["weights"]
-        weights.update(zip(entry.ids, stored, strict=True))
+        runs, stored = results.read(entry)
+        weights.update(zip(runs.ids, stored, strict=True))
+        for config_id, settings in runs.settings.items():
+            if entry.about["format"] == 1 and settings["features"] == "tile":
+                tiled[config_id] = settings, stored.shape[-1]
+    if tiled:
+        from mqjax.sweeps import old_tiles  # imports JAX, which reading results does not need
+
+        old_tiles.warn(tiled)
     return weights
 
 

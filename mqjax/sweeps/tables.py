@@ -20,6 +20,11 @@ class Runs(NamedTuple):
     settings: dict[str, dict[str, Any]]  # by config id
     columns: dict[str, np.ndarray]  # each [runs, logged steps]
 
+    def part(self, rows: slice) -> "Runs":
+        ids = self.ids[rows]
+        settings = {config_id: self.settings[config_id] for config_id, _ in ids}
+        return Runs(ids, settings, {name: column[rows] for name, column in self.columns.items()})
+
 
 def to_frame(
     batches: Iterable[Runs],
@@ -47,6 +52,8 @@ def to_frame(
         parts.append(pd.DataFrame({"config": config, "seed": seed, **columns}))
 
     rows = pd.concat(parts, ignore_index=True)
+    if "eval_return" in rows:  # format 1 holds a score even for weights that are not finite
+        rows["eval_return"] = rows["eval_return"].mask(np.isinf(rows["weight_norm"]))
     rows = rows.take(np.lexsort((rows["seed"], rows["config"]))).reset_index(drop=True)
     configs = _settings_table(settings).take(rows.pop("config").to_numpy()).reset_index(drop=True)
     names = dict.fromkeys(

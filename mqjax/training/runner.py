@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Generator, Iterator
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,36 +15,17 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from mqjax import backend, checks, devices, workers
 from mqjax.arrays import as_jax, cast
-from mqjax.backend import Packed
 from mqjax.draws import Stream, as_keys
 from mqjax.q_functions import TrainableQ
 from mqjax.training import loop
 from mqjax.training.experiment import Experiment
-from mqjax.training.groups import Group, Own, joined, precision
+from mqjax.training.groups import Group, precision
+from mqjax.training.programs import compile_side_by_side, program_for
+from mqjax.training.snapshots import Signature, Snapshot, arrays_of, signature_of, with_arrays
 
 _PIECE_SECONDS = 0.5  # signals, progress and checkpoints come only between compiled calls
 
 End = tuple[Array, dict[str, Array]]  # the weights and the log
-
-
-@backend.Compiled
-def _init(shared: backend.Packed, own: Own) -> loop.Progress:
-    return loop.init(joined(shared.unpacked(), own))
-
-
-@partial(backend.Compiled, donate_first=True, whole=False)
-def _advance(progress: loop.Progress, shared: backend.Packed, own: Own, until: Array) -> Any:
-    return loop.advance(progress, joined(shared.unpacked(), own), until)
-
-
-@lru_cache
-def compile_side_by_side(device: Any, structure: Any, *arrays: jax.core.ShapedArray) -> None:
-    """Compile `_init` while `_advance` is being traced, once for each shape of chunk and device."""
-    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in arrays)
-    lanes = structure.unflatten(shapes).unpacked()
-    init = _init.lowered(*lanes)
-    advance = partial(_advance.lowered, init.out_info, *lanes, np.int32(0))
-    workers.run_short([lambda: advance().compile(), init.compile])
 
 
 class Run(eqx.Module):
@@ -57,32 +38,28 @@ class Run(eqx.Module):
     metrics: dict[str, Array]
 
 
-class Snapshot(NamedTuple):
-    """All that a chunk needs in order to go on."""
-
-    arrays: list[np.ndarray]
-    seconds: float
-
-
 class Training:
-    """One chunk of a group, under way on the default device. Use it under `precision`."""
+    """One chunk of a group, under way on the default device. Use it under `precision`.
+
+    It goes on from `saved` if that has just the arrays of its state, and otherwise starts afresh.
+    """
 
     def __init__(
         self, group: Group, chunk: Int[np.ndarray, " lanes"], saved: Snapshot | None = None
     ) -> None:
         self._group, self._lanes = group, (group.shared(), group.own(chunk))
-        self._kind = jax.default_device.value, len(chunk)
-        if self._kind not in group.paces:
-            arrays, structure = jax.tree.flatten(Packed.of(self._lanes))
-            compile_side_by_side(self._kind[0], structure, *map(jax.typeof, arrays))
-        self._progress, self.seconds, self.step = _init(*self._lanes), 0.0, 0
-        if saved is not None:
-            structure = jax.tree.structure(self._progress)
-            self._progress = devices.to_device(jax.tree.unflatten(structure, saved.arrays))
+        self._program, device = program_for(*self._lanes), jax.default_device.value
+        self._kind = device, len(chunk)
+        if is_new := device not in self._program.devices:
+            compile_side_by_side(self._program, *self._lanes)
+        self._progress, self.seconds, self.step = self._program.init(*self._lanes), 0.0, 0
+        if saved is not None and saved.signature == signature_of(self._progress):
+            self._progress = devices.to_device(with_arrays(self._progress, saved.arrays))
             self.seconds, self.step = saved.seconds, int(self._progress.step)
-        if self._kind not in group.paces:
+        if is_new or self._kind not in group.paces:
             # No steps: this call only compiles, so that the clock leaves that out.
             self._advance(self.step)
+            self._program.devices.add(device)
             # Start well short, since the estimate knows nothing of a user's environment.
             group.paces.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
 
@@ -98,11 +75,11 @@ class Training:
             yield taken
 
     def _advance(self, until: int) -> None:
-        self._progress = _advance(self._progress, *self._lanes, np.int32(until))
+        self._progress = self._program.advance(self._progress, *self._lanes, np.int32(until))
         self.step = int(self._progress.step)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(jax.device_get(jax.tree.leaves(self._progress)), self.seconds)
+        return Snapshot(signature_of(self._progress), arrays_of(self._progress), self.seconds)
 
     @property
     def end(self) -> End:
@@ -111,6 +88,12 @@ class Training:
     def results(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The weights and the log, with the lanes first."""
         return jax.tree.map(lambda x: np.moveaxis(x, -1, 0), jax.device_get(self.end))
+
+
+def state_signature(group: Group, lanes: int) -> Signature:
+    """What a snapshot of a chunk with this many lanes must have. Nothing is compiled."""
+    with precision(group.experiment.dtype), jax.default_device(group.slots[0]):
+        return signature_of(backend.Compiled(loop.init).shapes(group.lanes(np.zeros(lanes, int))))
 
 
 def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
