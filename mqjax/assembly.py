@@ -16,6 +16,7 @@ from mqjax.features import Features, Function
 from mqjax.lookahead import Lookahead
 from mqjax.notes import Notes
 from mqjax.q_functions import LinearQ, TrainableQ
+from mqjax.refusal import Refusal
 from mqjax.rules.base import checked_rate
 from mqjax.settings import read_ranges, single
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
@@ -71,7 +72,7 @@ def q_function(config: Config) -> TrainableQ:
     q = made if isinstance(made, TrainableQ) else LinearQ.zeros(made, env.num_actions)
     if settings.initial_weights is not None and "initial_weights" not in config.features.parameters:
         if not isinstance(q, LinearQ):
-            raise ValueError(
+            raise Refusal(
                 f"initial_weights={settings.initial_weights} is for linear features, and "
                 f"features={settings.features!r} makes a network. Leave it out."
             )
@@ -98,13 +99,13 @@ def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ
         function = partial(code.target, **wanted) if wanted else code.target
         return Function(function, env, of_action=len(set(code.required) - wanted.keys()) == 2)
     if low is None and first == "low":
-        raise ValueError(
+        raise Refusal(
             f"features={settings.features!r} needs ranges, since the observations of "
             f"{settings.problem} are unbounded. Give each element's usual range, as in "
             "ranges='-1:1 0:5', or use features='network'."
         )
     if not isinstance(made := code.call(**offered), Features | TrainableQ):
-        raise ValueError(
+        raise Refusal(
             f"features={settings.features!r} made a {type(made).__name__}. Return a feature map, "
             "such as mq.features.Function(function, env), or a q such as mq.NetworkQ."
         )

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mqjax.refusal import Refusal
+
 # Three times 0.3333 is a rounded distribution; a row that sums to 0.99 is a mistake.
 _ROUNDING = 1e-3
 
@@ -23,9 +25,9 @@ def is_traced(*trees: Any) -> bool:
 def count(name: str, value: Any, fix: str, *, least: int = 1, most: float = math.inf) -> int:
     """Return `value` as an int, if it is a whole number in range."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name}={value!r} is not an integer of at least {least}. {fix}")
+        raise Refusal(f"{name}={value!r} is not an integer of at least {least}. {fix}")
     if int(value) > most:
-        raise ValueError(f"{name}={value!r} is past the limit of {most:,}. Use a smaller one.")
+        raise Refusal(f"{name}={value!r} is past the limit of {most:,}. Use a smaller one.")
     return int(value)
 
 
@@ -40,19 +42,19 @@ def scalar(name: str, value: Any, interval: str, fix: str) -> Any:
         and (value >= low if interval[0] == "[" else value > low)
         and (value <= high if interval[-1] == "]" else value < high)
     ):
-        raise ValueError(f"{name}={value!r} is not a number in {interval}. {fix}")
+        raise Refusal(f"{name}={value!r} is not a number in {interval}. {fix}")
     return np.array(value, np.float64)
 
 
 def instance(name: str, value: Any, kind: type, example: str) -> Any:
     if not isinstance(value, kind):
-        raise ValueError(f"{name}={reprlib.repr(value)} is not a {kind.__name__}. Use {example}.")
+        raise Refusal(f"{name}={reprlib.repr(value)} is not a {kind.__name__}. Use {example}.")
     return value
 
 
 def function(name: str, value: Any) -> Any:
     if not callable(value):
-        raise ValueError(f"{name} is a {type(value).__name__}. Use a function of one observation.")
+        raise Refusal(f"{name} is a {type(value).__name__}. Use a function of one observation.")
     return value
 
 
@@ -82,7 +84,7 @@ def numbers_in(name: str, value: Any) -> np.ndarray:
     try:
         return np.array(value, np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(
+        raise Refusal(
             f"{name} is not a rectangular array of numbers ({error}). "
             "Give every row the same length, and numbers only."
         ) from None
@@ -100,7 +102,7 @@ def shape(name: str, array: Any, **allowed: tuple[int, ...]) -> None:
     """Check the shape of `array`; each keyword spells the axes of one that is allowed."""
     if np.shape(array) not in allowed.values():
         options = (f"[{', '.join(axes)}] = {list(sizes)}" for axes, sizes in allowed.items())
-        raise ValueError(
+        raise Refusal(
             f"{name} has shape {list(np.shape(array))}. Give it shape {' or '.join(options)}."
         )
 
@@ -128,7 +130,7 @@ def indices(name: str, array: Any, size: int) -> None:
     traced = isinstance(array, jax.core.Tracer)
     values = array if traced else np.asarray(array)
     if values.dtype.kind not in "iu":
-        raise ValueError(f"{name} has dtype {values.dtype}. {fix}")
+        raise Refusal(f"{name} has dtype {values.dtype}. {fix}")
     if not traced and values.size and not 0 <= values.min() <= values.max() < size:
         _refuse(name, values, (values < 0) | (values >= size), f"is {{}}. {fix}")
 
@@ -136,4 +138,4 @@ def indices(name: str, array: Any, size: int) -> None:
 def _refuse(name: str, array: np.ndarray, wrong: np.ndarray, fault: str) -> None:
     if wrong.any():
         place = [int(i) for i in np.argwhere(wrong)[0]]
-        raise ValueError(f"{name}{place or ''} " + fault.format(f"{array[tuple(place)]:.6g}"))
+        raise Refusal(f"{name}{place or ''} " + fault.format(f"{array[tuple(place)]:.6g}"))

@@ -11,6 +11,7 @@ from mqjax.lookahead import Lookahead
 from mqjax.plugins import Plugin
 from mqjax.problems import Problem, files
 from mqjax.problems.data import Data
+from mqjax.refusal import Refusal
 from mqjax.rules import Rule
 from mqjax.settings import Settings
 from mqjax.training.experiment import check_discount, check_steps, default_block
@@ -121,7 +122,7 @@ class _Values(dict[str, Any]):
     def require(self, name: str, options: list[str]) -> None:
         self.settle(True, **{name: options[0]})
         if self[name] not in options:
-            raise ValueError(
+            raise Refusal(
                 f"{name}={self[name]!r} does not suit problem={self['problem']!r}"
                 f"{' with data' * bool(self['data'])}. Use one of: {', '.join(options)}."
             )
@@ -154,9 +155,7 @@ def _settle_features(values: _Values, features: Plugin, problem: Problem) -> Non
 def _settle_rule(values: _Values, rule: Plugin, problem: Problem) -> None:
     kind, rate = rule.target, values["learning_rate"]
     if not (isinstance(kind, type) and issubclass(kind, Rule)):
-        raise ValueError(
-            f"rule={values['rule']!r} is not a rule. Name a subclass of mq.rules.Rule."
-        )
+        raise Refusal(f"rule={values['rule']!r} is not a rule. Name a subclass of mq.rules.Rule.")
     values.settle_for(rule.parameters, _OF_RULES)
     second_rate = min(5 * rate, 1) if values["rule"] == "greedy-gq" else rate / 5
     values.settle("second_rate" in rule.parameters, second_rate=float(f"{second_rate:.12g}"))
@@ -166,7 +165,7 @@ def _settle_rule(values: _Values, rule: Plugin, problem: Problem) -> None:
         values.settle(True, target_period=period)
         values.settle(True, clip=_largest_value(problem.env, values["discount"]))
         if values["clip"] is None:
-            raise ValueError(
+            raise Refusal(
                 f"rule='truncated-target' needs clip, since the rewards of {values['problem']} "
                 "are not known. Use max |r| / (1 − γ)."
             )

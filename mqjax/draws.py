@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from mqjax.backend import is_key, separately
+from mqjax.refusal import Refusal
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -81,7 +82,7 @@ def below(bits: UInt32[Array, "*batch"], limit: ArrayLike) -> Int[Array, "*batch
 
 def as_key(key: Any) -> PRNGKeyArray:
     if (key := as_keys(key)).shape != ():
-        raise ValueError(f"key has shape {list(key.shape)}. Pass one key, or use jax.vmap.")
+        raise Refusal(f"key has shape {list(key.shape)}. Pass one key, or use jax.vmap.")
     return key
 
 
@@ -92,4 +93,4 @@ def as_keys(key: Any) -> PRNGKeyArray:
         return key
     if dtype == jnp.uint32 and jnp.shape(key)[-1:] == (2,):
         return jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
-    raise ValueError(f"key={key!r} is not a random key. Make one with jax.random.key(seed).")
+    raise Refusal(f"key={key!r} is not a random key. Make one with jax.random.key(seed).")

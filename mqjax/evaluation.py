@@ -40,6 +40,7 @@ from mqjax.q_functions import (
     numbers_per_leaf,
     values_in,
 )
+from mqjax.refusal import Refusal
 
 MAX_EPISODES = 2**20
 _BY_Q_ALONE = "Use depth=0 to act by q alone."
@@ -67,7 +68,7 @@ def act(
     check_pairs(env, state, 0)
     action, is_blind = _act(as_key(key), policy, state)
     if not backend.is_tracing() and is_blind:
-        raise ValueError(
+        raise Refusal(
             "q is NaN in this state or below it, so no action is best. Its run has diverged, or "
             "the observation is one that its features do not cover."
         )

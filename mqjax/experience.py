@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mqjax.arrays import cast, over
 from mqjax.draws import Stream
 from mqjax.envs.base import Environment, Observation, State, Transition, simulate
+from mqjax.refusal import Refusal
 
 
 class Experience(NamedTuple):
@@ -57,7 +58,7 @@ class Unsimulated(eqx.Module):
         self.refuse()
 
     def refuse(self) -> NoReturn:
-        raise ValueError(
+        raise Refusal(
             "logged transitions have no simulator to play, evaluate or look ahead in. Name the "
             "problem that they came from, and give the file as data."
         )

@@ -15,6 +15,7 @@ import jax
 
 from mqjax import checks
 from mqjax.envs.base import is_deterministic
+from mqjax.refusal import Refusal
 from mqjax.spelling import choice
 
 MAX_CALLS = 2**32 - 1  # a node's number is a uint32
@@ -106,7 +107,7 @@ class Lookahead:
         shape = self.shape(env)
         if shape.nodes > MAX_CALLS or shape.fan * (shape.beam or 1) > MAX_FAN:
             beam = f", beam={self.beam}" if self.beam else ""
-            raise ValueError(
+            raise Refusal(
                 f"depth={self.depth}{beam} and breadth={self.breadth} with {env.num_actions} "
                 f"actions make a tree of about 10^{math.log10(shape.nodes):.1f} simulator calls. "
                 f"The limits are {MAX_CALLS:,} calls, and {MAX_FAN:,} children of one node or "

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from mqjax.refusal import Refusal
+
 _FLAGS = {"true": True, "false": False}
 
 
@@ -20,7 +22,7 @@ def read_table(value: Any) -> dict[str, Any]:
     try:
         return tomllib.loads("table = " + (text if text[:1] == "{" else f"{{{text}}}"))["table"]
     except tomllib.TOMLDecodeError:
-        raise ValueError(
+        raise Refusal(
             f"env_params={value!r} is not a table. Write one as in TOML, with quotes around "
             """text: is_slippery = false, map_name = "8x8"."""
         ) from None
@@ -45,14 +47,14 @@ def _typed(name: str, value: Any, default: Any) -> Any:
     if isinstance(default, bool):
         if (flag := _FLAGS.get(str(value).strip().lower(), value)) in (0, 1):
             return flag
-        raise ValueError(f"{name}={value!r} is not true or false. Use one of those.")
+        raise Refusal(f"{name}={value!r} is not true or false. Use one of those.")
     if not isinstance(default, int | float):
         return value
     if isinstance(value, str):
         with suppress(ValueError):
             value = float(value)
     if isinstance(value, str | datetime.date | datetime.time):
-        raise ValueError(f"{name}={value!r} is not a number. Use one, such as {default}.")
+        raise Refusal(f"{name}={value!r} is not a number. Use one, such as {default}.")
     is_count = isinstance(default, int) and isinstance(value, float) and value.is_integer()
     return int(value) if is_count else value
 
@@ -73,7 +75,7 @@ def _written(name: str, value: Any) -> str:
         return repr(value)
     if isinstance(value, int | str | os.PathLike):
         return json.dumps(value, default=os.fspath, ensure_ascii=False)
-    raise ValueError(
+    raise Refusal(
         f"env_params has {name}={value!r}, which TOML cannot hold. Use numbers, flags, text, lists "
         "and tables, and leave out what should keep its default."
     )

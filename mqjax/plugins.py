@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
+import traceback
 from functools import cache, lru_cache
 from operator import attrgetter
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from mqjax import catalog
+from mqjax.refusal import Refusal
 
 _INSTALLED = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
 _INSTALLED.append(Path(__file__).parent)
@@ -72,7 +74,7 @@ class Plugin(NamedTuple):
             try:
                 inspect.signature(self.target).bind(**arguments)
             except TypeError as error:
-                raise ValueError(
+                raise Refusal(
                     f"{self.name} cannot be called with {sorted(arguments)} ({error}). Its "
                     f"parameters are: {', '.join(self.parameters) or 'none'}. Give those that "
                     "no setting fills a default."
@@ -89,13 +91,13 @@ def load(setting: str, name: str) -> Plugin:
         folder, module = _import(place)
         sources = _current_sources(module)
     except (ImportError, SyntaxError, OSError) as error:
-        raise ValueError(
+        raise Refusal(
             f"{setting}={name!r} cannot be loaded ({error}). Name a module in the working folder "
             "or on the Python path, or a file, as in my_module:make or code/my_module.py:make."
         ) from None
     target = getattr(module, attribute, None)
     if not callable(target):
-        raise ValueError(
+        raise Refusal(
             f"{setting}={name!r}: {module.__name__} has no function or class {attribute!r}. "
             "Name one after the colon."
         )
@@ -167,6 +169,11 @@ def _sources(module: ModuleType, found: dict[str, str]) -> dict[str, str]:
             if name not in found and _is_own(name):
                 _sources(sys.modules[name], found)
     return found
+
+
+def came_through_users_code(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(_is_own(frame.f_globals.get("__name__", "")) for frame, _ in frames)
 
 
 def _is_own(name: str) -> bool:

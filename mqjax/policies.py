@@ -15,6 +15,7 @@ from mqjax.arrays import cast, largest, over, total, where
 from mqjax.backend import separately
 from mqjax.draws import Stream, uniform
 from mqjax.envs.base import Environment, State, simulate
+from mqjax.refusal import Refusal
 from mqjax.sums import Sum
 
 
@@ -42,7 +43,7 @@ def episode_limit(env: Environment, time_limit: int | None) -> int | None:
 
 def required_limit(env: Environment, time_limit: int | None) -> int:
     if (limit := episode_limit(env, time_limit)) is None:
-        raise ValueError(
+        raise Refusal(
             "time_limit=None, and a greedy episode might never end. Set time_limit to evaluate."
         )
     return limit

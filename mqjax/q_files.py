@@ -18,6 +18,7 @@ from mqjax.features.network import Network
 from mqjax.features.tile import Tile, coprime_displacement, odd_displacement
 from mqjax.mlp import MLP
 from mqjax.q_functions import LinearQ, NetworkQ, TrainableQ
+from mqjax.refusal import Refusal
 from mqjax.storage import Arrays, Header
 from mqjax.training.snapshots import arrays_of, with_arrays
 
@@ -47,12 +48,13 @@ def load_q(path: str | os.PathLike[str], like: TrainableQ | None = None) -> Trai
     runs, batched = tuple(about["runs"]), about["batched"]
     first = arrays | {name: arrays[name][(0,) * len(runs)] for name in batched}
     if like is None:
-        q = _rebuilt(file, about, first)
+        q = _rebuilt(file, about, first).with_bound(first.get("bound"))
     else:
         checks.instance("like", like, TrainableQ, "a q with the same features or network")
         q = _with_odd_tiles(_first_run(like)) if about["format"] == 1 else _first_run(like)
+        q = q.with_bound(first.get("bound"))  # like the weights, it comes from training
         if mismatch := next(_mismatches(file, q, about, first), None):
-            raise ValueError(
+            raise Refusal(
                 f"like is not built as the q in {file} was: {mismatch}. Build it the same way"
                 f"{', or leave it out' if about['features'] else ''}."
             )
@@ -66,9 +68,9 @@ def _read(file: Path) -> tuple[Header, Arrays]:
     try:
         about, arrays = storage.read(file, _FIX)
     except OSError as error:
-        raise ValueError(f"{file} holds no q that can be read ({error.strerror}). {_FIX}") from None
+        raise Refusal(f"{file} holds no q that can be read ({error.strerror}). {_FIX}") from None
     if not (about.keys() >= {"features", "arguments", "runs"} and "weights" in arrays):
-        raise ValueError(f"{file} holds no q. {_FIX}")
+        raise Refusal(f"{file} holds no q. {_FIX}")
     if about["format"] == 1:
         arrays = {key if key == "weights" else f"features.{key}": x for key, x in arrays.items()}
         about["batched"] = ["weights"]
@@ -101,11 +103,11 @@ def _rebuilt(file: Path, about: Header, arrays: Arrays) -> TrainableQ:
     if name == "network":
         return NetworkQ(MLP(jax.random.key(0), **arguments))
     if name not in catalog.FEATURES:
-        raise ValueError(
+        raise Refusal(
             f"{file} holds the weights for features or a network of your own, but not their code. "
             "Build such a q, and pass it as like=."
         )
-    own = {key.removeprefix("features."): x for key, x in arrays.items() if key != "weights"}
+    own = {key.removeprefix("features."): x for key, x in arrays.items() if "." in key}
     kind = plugins.load("features", catalog.FEATURES[name]).target
     return LinearQ(kind(**arguments, **own), weights)
 

@@ -23,6 +23,7 @@ from mqjax.features.box import MAX_FEATURES, checked_box
 from mqjax.features.network import Network, weights_of
 from mqjax.mlp import MLP
 from mqjax.overrides import outranks
+from mqjax.refusal import Refusal
 
 QFunction = Callable[[Observation], Float[Array, " A"]]
 
@@ -65,12 +66,12 @@ class TrainableQ(eqx.Module):
 
     def check_fits(self, env: Environment) -> None:
         if self.runs:
-            raise ValueError(
+            raise Refusal(
                 f"q holds the weights of several runs, with shape {list(self.weights.shape)}. "
                 "Take one with jax.tree.map(lambda x: x[0], q), or use jax.vmap."
             )
         if outranks(self, "__call__", "batched"):
-            raise ValueError(
+            raise Refusal(
                 f"q={type(self).__name__} overrides __call__, which batches of states never call. "
                 "Put the change in the features or the network, or pass a plain function."
             )
@@ -80,7 +81,7 @@ class TrainableQ(eqx.Module):
         if (given := jax.eval_shape(lambda seen: self(seen), observation).shape) != (
             env.num_actions,
         ):
-            raise ValueError(
+            raise Refusal(
                 f"q has {' × '.join(map(str, given)) or 'no'} actions, but the environment has "
                 f"{env.num_actions}. Give the weights, the features or the network one row or "
                 "output per action."
@@ -92,7 +93,7 @@ class LinearQ(TrainableQ):
 
     def __init__(self, features: Features, weights: Any) -> None:
         if not isinstance(features, Features):
-            raise ValueError(
+            raise Refusal(
                 f"features={features!r} is not a feature map. Use one from mq.features; a "
                 "function goes in mq.features.Function, and an array [S, A, K] in Table."
             )
@@ -102,7 +103,7 @@ class LinearQ(TrainableQ):
         )
         if self.weights.shape != features.weight_shape(*self.weights.shape[:1] or [0]):
             axes = "[A, K], one row per action," if features.num_actions is None else "[K]"
-            raise ValueError(
+            raise Refusal(
                 f"weights has shape {list(self.weights.shape)}. "
                 f"Give it shape {axes} with K = {features.size} features."
             )
@@ -145,7 +146,7 @@ class NetworkQ(TrainableQ):
         layers = checks.count("hidden_layers", hidden_layers, "Use 2, say.", least=0, most=64)
         sizes = (states or sum(leaf.size for leaf in leaves), *[units] * layers, env.num_actions)
         if (weights := sum(map(math.prod, pairwise(sizes)))) > MAX_FEATURES:
-            raise ValueError(
+            raise Refusal(
                 f"hidden_units={units} and hidden_layers={layers} make {weights:,} weights, past "
                 f"the limit of {MAX_FEATURES:,}. Use a smaller network."
             )

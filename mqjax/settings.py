@@ -15,6 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from mqjax import catalog
 from mqjax.parameters import table_text
+from mqjax.refusal import Refusal
 from mqjax.spelling import choice
 
 
@@ -22,7 +23,7 @@ def _number(value: Any) -> Any:
     """Read "1e6" and NumPy's scalars as numbers, -0.0 as 0, and True as nothing of the kind."""
     value = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(value, bool):
-        raise ValueError("not a number")
+        raise Refusal("not a number")
     return float(value) + 0 if isinstance(value, str | float) else value
 
 
@@ -31,7 +32,7 @@ def read_ranges(value: str) -> tuple[list[float], ...]:
     try:
         low, high = zip(*(map(float, part.split(":")) for part in value.split()), strict=True)
     except ValueError:
-        raise ValueError(
+        raise Refusal(
             f"ranges={value!r} is not readable. Write low:high for each element of the "
             "observation, in one text with spaces between them: '-1.2:0.6 -0.07:0.07'."
         ) from None
@@ -47,13 +48,13 @@ def _name_text(name: str, value: Any) -> str:
     if hasattr(value, "__qualname__"):
         place = f"{value.__module__}:{value.__qualname__}"
         if getattr(sys.modules.get(value.__module__), value.__qualname__, value) is not value:
-            raise ValueError(
+            raise Refusal(
                 f"{name}={value!r} is not what {place} names now: that was redefined, reloaded or "
                 "wrapped. A setting is a name, so give it one of its own, or import it again."
             )
         return {at: own for own, at in (catalog.RULES | catalog.FEATURES).items()}.get(place, place)
     if not isinstance(value, str | os.PathLike | int | float):
-        raise ValueError(
+        raise Refusal(
             f"{name} is a {type(value).__name__}, but a setting is a name. Give the class or "
             "function that makes it, or pass the object itself to mq.Experiment."
         )
@@ -171,12 +172,12 @@ DIALS = frozenset(
 def by_name(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
     """Spell the keys as they are declared, and refuse unknown or repeated ones."""
     if not isinstance(values, Mapping):
-        raise ValueError(f"settings={values!r} is not a table. Use one such as {{'depth': 4}}.")
+        raise Refusal(f"settings={values!r} is not a table. Use one such as {{'depth': 4}}.")
     named: dict[str, Any] = {}
     for key, value in values.items():
         name = choice("setting", str(key).replace("-", "_"), NAMES + others)
         if name in named:
-            raise ValueError(f"{name} is given twice: {named[name]!r} and {value!r}. Keep one.")
+            raise Refusal(f"{name} is given twice: {named[name]!r} and {value!r}. Keep one.")
         named[name] = value
     return named
 
@@ -187,11 +188,11 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         top = by_name(tomllib.loads(file.read_text("utf-8-sig")), "variants")
     except OSError as error:
-        raise ValueError(f"{file} cannot be read ({error.strerror}). Name a TOML file.") from None
+        raise Refusal(f"{file} cannot be read ({error.strerror}). Name a TOML file.") from None
     except UnicodeDecodeError:
-        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise Refusal(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(
+        raise Refusal(
             f"{file} is not valid TOML: {error}. "
             'Write lines such as problem = "star" or depth = [1, 2], and 0.5 for a half.'
         ) from None
@@ -216,13 +217,11 @@ def variants_of(top: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The tables to lay over the top level, in turn: one empty one if there are none."""
     variants = top.get("variants") or [{}]
     if not isinstance(variants, list | tuple):
-        raise ValueError(
-            f"variants={variants!r} is not a list of tables. In TOML, use [[variants]]."
-        )
+        raise Refusal(f"variants={variants!r} is not a list of tables. In TOML, use [[variants]].")
     tables = list(map(by_name, variants))
     for name, value in (item for table in tables for item in table.items()):
         if name in Seeds.model_fields:
-            raise ValueError(
+            raise Refusal(
                 f"{name}={value!r} is inside a variant. Move it to the top level, above every "
                 "[[variants]]: all settings run on the same seeds."
             )
@@ -239,7 +238,7 @@ def single(settings: Mapping[str, Any]) -> Settings:
     }
     for name, axis in ({"variants": [first, *others]} | axes).items():
         if len(axis) != 1:
-            raise ValueError(
+            raise Refusal(
                 f"{name}={axis!r} asks for several runs. Use mq.sweep, or give mq.experiment "
                 "single values and mq.train a batch of keys."
             )
@@ -267,7 +266,7 @@ def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
     if name not in own:
-        raise ValueError(f"{name} is missing. Name one, such as 'star' or 'cartpole'.")
+        raise Refusal(f"{name} is missing. Name one, such as 'star' or 'cartpole'.")
     field = model.model_fields[name]
     kind = "a whole number" if "int" in str(field.annotation) else "a finite number"
-    raise ValueError(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")
+    raise Refusal(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from mqjax.refusal import Refusal
+
 
 def choice(name: str, value: object, options: Iterable[str], otherwise: str = "") -> str:
     """Return the option that `value` spells, in any letter case, or suggest the nearest."""
@@ -12,6 +14,6 @@ def choice(name: str, value: object, options: Iterable[str], otherwise: str = ""
         return known[spelt]
     nearest = difflib.get_close_matches(spelt, known, n=1)
     hint = f"Did you mean {known[nearest[0]]!r}? " if nearest else ""
-    raise ValueError(
+    raise Refusal(
         f"{name}={value!r} is unknown. {hint}Use one of: {', '.join(known.values())}{otherwise}."
     )

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from mqjax.refusal import Refusal
+
 FORMAT = 2
 MAX_HEADER_BYTES = 99_000_000  # of safetensors' 100 MB; the rest is for its list of the arrays
 
@@ -32,7 +34,7 @@ Arrays = dict[str, np.ndarray]
 def write(path: Path, arrays: dict[str, Any], about: Header) -> None:
     """The file appears whole or not at all."""
     if not fits(about):
-        raise ValueError(
+        raise Refusal(
             f"the header of {path} would pass the limit of {MAX_HEADER_BYTES:,} bytes. "
             "Keep large tables in a file of their own, not in settings such as env_params."
         )
@@ -73,7 +75,7 @@ def read(path: Path, fix: str) -> tuple[Header, Arrays]:
     if about["format"] == 1:
         return about, arrays
     if _digest(arrays) != about["sha256"]:
-        raise ValueError(f"{path} is damaged: its arrays do not match their checksum. {fix}")
+        raise Refusal(f"{path} is damaged: its arrays do not match their checksum. {fix}")
     dtypes = about["dtypes"].items()
     return about, arrays | {name: arrays[name].view(dtype)[..., 0] for name, dtype in dtypes}
 
@@ -90,18 +92,16 @@ def _opened(path: Path, fix: str) -> Iterator[tuple[Header, Any]]:
         with safetensors.safe_open(path, "numpy") as file:
             yield _checked(path, file.metadata(), fix), file
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged, or is not mqjax's ({error}). {fix}") from None
+        raise Refusal(f"{path} is damaged, or is not mqjax's ({error}). {fix}") from None
 
 
 def _checked(path: Path, metadata: dict[str, str], fix: str) -> Header:
     about = json.loads(text := metadata["mqjax"])
     if about["format"] > FORMAT:
-        raise ValueError(
-            f"{path} has format {about['format']}, newer than {FORMAT}. Upgrade mqjax."
-        )
+        raise Refusal(f"{path} has format {about['format']}, newer than {FORMAT}. Upgrade mqjax.")
     checksum = None if about["format"] == 1 else hashlib.sha256(text.encode()).hexdigest()
     if metadata.get("sha256") != checksum:
-        raise ValueError(f"{path} is damaged: its header does not match its checksum. {fix}")
+        raise Refusal(f"{path} is damaged: its header does not match its checksum. {fix}")
     return about
 
 

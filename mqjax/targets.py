@@ -38,6 +38,7 @@ from mqjax.q_functions import (
     numbers_per_leaf,
     values_in,
 )
+from mqjax.refusal import Refusal
 
 
 def build_target(
@@ -133,7 +134,7 @@ def _checked(request: Request, batch_axes: int) -> Request:
     discount = checks.scalar("discount", discount, "[0, 1]", "Use one such as 0.99.")
     key, states, actions = as_key(key), checks.as_arrays(states), checks.as_arrays(actions)
     if jnp.ndim(actions) != batch_axes:
-        raise ValueError(
+        raise Refusal(
             f"action has shape {list(jnp.shape(actions))}. Give build_target one action, "
             "and build_targets a vector of them."
         )

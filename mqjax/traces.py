@@ -14,6 +14,7 @@ from jax.extend import core
 
 from mqjax import jaxprs
 from mqjax.backend import ARRAYS, Packed, bytes_of
+from mqjax.refusal import Refusal
 
 # These change no value. Most are hints to the compiler, which differ by backend.
 _TRANSPARENT = "device_put", "optimization_barrier", "stop_gradient", "xla_metadata_value"
@@ -69,7 +70,7 @@ def tracing(what: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(untraceable(what, error)) from None
+        raise Refusal(untraceable(what, error)) from None
 
 
 def untraceable(what: str, error: Exception) -> str:

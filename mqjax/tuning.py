@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from mqjax import reports
+from mqjax.refusal import Refusal
 from mqjax.studies import SEEDS, TUNING_SEEDS, Comparison
 
 Sweep = Callable[[Mapping[str, Any], Path], pd.DataFrame]
@@ -17,7 +18,7 @@ def tuned(comparison: Comparison, sweep: Sweep, folder: Path, seeds: Any = SEEDS
     # Biases of either sign cancel, so they are no guide to a step size.
     metric = "q_error" if comparison.metric == "q_bias" else comparison.metric
     if metric not in reports.YARDSTICKS:
-        raise ValueError(
+        raise Refusal(
             f"metric={metric!r} is no measure of quality, so it cannot choose a step size. "
             f"Use one of: {', '.join(reports.YARDSTICKS)}."
         )
@@ -29,7 +30,7 @@ def tuned(comparison: Comparison, sweep: Sweep, folder: Path, seeds: Any = SEEDS
         trials = reports.summarize(sweep(candidates | TUNING_SEEDS, folder / "tuning"), metric)
         places = reports.ranks(trials, statistic)
         if places.isna().all():
-            raise ValueError(
+            raise Refusal(
                 f"rates={comparison.rates} give no {metric} for {arm}, so none is best. "
                 "Set a time_limit, or use another metric."
             )

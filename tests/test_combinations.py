@@ -35,7 +35,7 @@ ALL = list(itertools.product(SOURCES, TREES, QS, RULES))
 def reason(source, tree, q, rule):
     if source == "distribution" and q != "tabular":
         return "source='distribution' does not suit"
-    if q == "network" and rule in ("coupled", "greedy-gq"):
+    if q == "network" and rule in ("coupled", "greedy-gq", "truncated-target"):
         return "needs a linear q"
     if source == "logged" and tree not in ("one-step", "learned"):
         return "needs a model"

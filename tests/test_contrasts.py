@@ -72,8 +72,9 @@ def test_figures_show_every_setting_that_differs():
         ("steps", [3, 50, 1000, 10**6], {"source": "replay"}),
         ("steps", [1000, 10**5, 10**6], {"source": "buffer"}),
         ("bins", [2, 3, 4, 8], {"problem": "cartpole"}),
-        ("discount", [0.3, 0.9, 0.99], {"rule": "target-network"}),
+        ("discount", [0.3, 0.9, 0.99], {"rule": "truncated-target"}),
         ("discount", [0.3, 0.9, 0.99], {"rule": "target-network", "clip": 10}),
+        ("buffer_size", [1, 8, 100], {"source": "replay"}),
         ("depth", [1, 2, 3], {"breadth": 4, "estimator": "double"}),
         ("depth", [1, 2, 3], {"beam": 1}),
         ("epsilon_fraction", [0, 0.2, 0.5], {"source": "replay"}),
@@ -89,7 +90,7 @@ def test_a_sweep_along_one_axis_is_one_line(axis, values, rest):
     ("rule", "axis", "values", "other", "chosen"),
     [
         ("coupled", "learning_rate", [0.05, 0.1, 0.2], "second_rate", [0.01, 0.02, 0.04]),
-        ("target-network", "discount", [0.9, 0.99], "clip", [1, 10, 100]),
+        ("truncated-target", "discount", [0.9, 0.99], "clip", [1, 10, 100]),
     ],
 )
 def test_values_that_were_chosen_are_not_taken_for_defaults(rule, axis, values, other, chosen):

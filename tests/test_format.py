@@ -159,3 +159,11 @@ def test_weights_that_are_not_finite_have_no_return():
     rows = mq.load(MORE / "results").query("tilings == 2")
     assert list(np.isinf(rows["weight_norm"])) == [False, False, True]
     np.testing.assert_array_equal(rows["eval_return"], [10.5, 11, np.nan])
+
+
+@pytest.mark.parametrize("kind", ["kept", "wrong"])
+def test_only_configs_whose_results_were_wrong_have_new_ids(kind):
+    """The file lists ids that version 0.1.0 gave."""
+    listed = json.loads((Path(__file__).parent / "format_1_more" / "ids.json").read_text())
+    for old, settings in listed[kind]:
+        assert (old in mq.plan(settings).grid.configs) == (kind == "kept"), settings

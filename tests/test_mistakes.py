@@ -312,11 +312,15 @@ def failing():
     return int("not a number")
 
 
-@pytest.mark.parametrize("name", ["Failing", "failing"])
+def reading():
+    return Path("absent.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["Failing", "failing", "reading"])
 def test_an_error_in_the_users_code_keeps_its_traceback(name):
-    with pytest.raises(ValueError) as raised:
+    with pytest.raises((ValueError, OSError)) as raised:
         main(["sweep", f"--problem={__name__}:{name}", "--out=out"])
-    assert raised.traceback[-1].path == Path(__file__) or "Failing.step" in str(raised.getrepr())
+    assert any(entry.name in (name, "step") for entry in raised.traceback)
 
 
 THIRDS = np.full((3, 2, 3), 0.3333)

@@ -23,7 +23,7 @@ def finite_logs(rng, mdp, rows):
     return states, actions, noisy, after, terminal[after]
 
 
-def test_counts_draw_the_logged_frequencies_and_mean_rewards():
+def test_counts_draw_the_logged_frequencies_and_each_outcomes_mean_reward():
     rng = np.random.default_rng(0)
     states, actions, rewards, after, ended = columns = finite_logs(rng, random_mdp(rng, 5, 2), 300)
     logs, draws = Logged(*columns), 40_000
@@ -42,7 +42,9 @@ def test_counts_draw_the_logged_frequencies_and_mean_rewards():
         drawn = np.where(ours.terminated, 4, ours.states).ravel()
         expected = np.bincount(np.where(ended, 4, after)[seen], minlength=5) / seen.sum()
         np.testing.assert_allclose(np.bincount(drawn, minlength=5) / draws, expected, atol=0.01)
-        np.testing.assert_allclose(ours.reward, rewards[seen].mean(), atol=1e-5)
+        for outcome in np.flatnonzero(expected):
+            paid = rewards[seen & (np.where(ended, 4, after) == outcome)].mean()
+            np.testing.assert_allclose(ours.reward.ravel()[drawn == outcome], paid, atol=1e-5)
 
 
 @pytest.mark.parametrize(("depth", "beam"), [(2, None), (4, None), (5, 1)])
@@ -53,12 +55,12 @@ def test_a_pair_never_seen_is_a_leaf(depth, beam):
     experiment = mq.Experiment(
         env=(env := logs.environment()),
         q=mq.LinearQ(mq.features.Tabular(3), jnp.array(table.T)),
-        source=Logged([0], [0], [1.0], [1], [False]),
+        source=Logged([0, 2], [0, 1], [1.0, 0.0], [1, 2], [False, True]),
         model=mq.models.Counts(env, logs),
         rule=mq.QLearning(1.0),
         lookahead=mq.Lookahead(depth, beam=beam),
         discount=0.5,
-        steps=1,
+        steps=20,
     )
     # Action 0 is worth its logged 2 and not q's 100; action 1 is worth q's 7, discounted once.
     assert mq.train(KEY, experiment).q.weights[0, 0] == 1 + 0.5 * 7

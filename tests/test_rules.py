@@ -167,6 +167,7 @@ def test_every_rule_learns_from_every_source(source, tmp_path):
         "source": source,
         "depth": 2,
     }
+    settings["eta"] = 0  # or the regularized target would settle short of q*
     results = mq.sweep(
         settings | {"epsilon_end": 1, "steps": 40_000, "learning_rate": 0.05, "seeds": 1}
     )

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from mqjax import plugins
 from mqjax.cli import encoding
 from mqjax.cli.arguments import parser
+from mqjax.refusal import Refusal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,9 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         import_module(f"mqjax.cli.{options.command}").main(options)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
-    except (ValueError, OSError) as error:
+    except (Refusal, OSError) as error:
+        if isinstance(error, OSError) and plugins.came_through_users_code(error):
+            raise
         print(f"mqjax: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
+        return 2 if isinstance(error, Refusal) else 1
     except KeyboardInterrupt as interrupt:
         resumes = options.command in ("sweep", "reproduce")
         print("mqjax: stopped." + " The same command goes on from here." * resumes, file=sys.stderr)

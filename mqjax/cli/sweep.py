@@ -6,6 +6,7 @@ from typing import Any
 
 from mqjax import reports, units
 from mqjax.envs import FiniteMDP
+from mqjax.refusal import Refusal
 from mqjax.settings import NAMES, read_settings
 from mqjax.sweeps import planning, run, slurm, slurm_options
 from mqjax.sweeps.grid import expand
@@ -22,9 +23,9 @@ def main(options: Namespace) -> None:
     ]
     grid = expand(settings | flags | {"variants": variants})
     if options.out is None and not options.dry_run:
-        raise ValueError("--out is missing. Name a folder for the results, or use --dry-run.")
+        raise Refusal("--out is missing. Name a folder for the results, or use --dry-run.")
     if not options.slurm and (options.slurm_option or options.max_jobs is not None):
-        raise ValueError("--max-jobs and --slurm-option have no effect without --slurm. Add it.")
+        raise Refusal("--max-jobs and --slurm-option have no effect without --slurm. Add it.")
     for settings, problem, *_ in grid.configs.values() if options.metric else ():
         reports.check_metric(options.metric, settings, isinstance(problem.env, FiniteMDP))
     cluster = slurm_options.read(options.slurm_option)

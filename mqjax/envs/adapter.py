@@ -14,6 +14,7 @@ from mqjax import checks
 from mqjax.draws import Stream, as_keys
 from mqjax.envs.base import Observation, State, Transition, like
 from mqjax.envs.gymnax_programs import Programs, Source, canonical, programs
+from mqjax.refusal import Refusal
 
 Range = tuple[float, ...]
 
@@ -114,19 +115,19 @@ def _checked_params(env: Any, params: Any) -> Any:
     from gymnax.environments import MNISTBandit, environment
 
     if not isinstance(env, environment.Environment) and hasattr(env, "_env"):
-        raise ValueError(
+        raise Refusal(
             f"env={type(env).__name__} is a wrapper. The lookahead calls step_env, which wrappers "
             "leave unwrapped. Pass the environment inside it, or subclass that and change step_env."
         )
     example = "env, params = gymnax.make(name), then Gymnax(env, params)"
     checks.instance("env", env, environment.Environment, example)
     if isinstance(env, MNISTBandit):
-        raise ValueError(DOWNLOADS)
+        raise Refusal(DOWNLOADS)
     defaults = env.default_params
     if params is None:
         return defaults
     if not isinstance(params, type(defaults)) or checks.is_traced(params):
-        raise ValueError(
+        raise Refusal(
             f"params={reprlib.repr(params)} are not fixed parameters of {env.name}. "
             "Use env.default_params.replace(...), with values that are not traced."
         )
@@ -139,21 +140,21 @@ def _grid(name: str, space: Any, actions: Any) -> np.ndarray | None:
 
     if isinstance(space, spaces.Discrete):
         if actions is not None:
-            raise ValueError(f"actions={actions!r} has no use: {name} is discrete. Leave it out.")
+            raise Refusal(f"actions={actions!r} has no use: {name} is discrete. Leave it out.")
         return None
     checks.instance(f"{name}.action_space", space, spaces.Box, "Discrete or Box actions")
     low, high = (np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high))
     rows = np.array([low, (low + high) / 2, high], float).round(6)
     fix = f"Give a grid such as actions={(rows.ravel() if low.size == 1 else rows).tolist()}."
     if actions is None:
-        raise ValueError(f"{name} has continuous actions, and Q-learning needs a finite set. {fix}")
+        raise Refusal(f"{name} has continuous actions, and Q-learning needs a finite set. {fix}")
     grid = checks.finite_array("actions", actions)
     if grid.ndim == 1 and low.size == 1:
         grid = grid.reshape(-1, *low.shape)
     if not grid.size or not grid.ndim or grid.shape[1:] != low.shape:
-        raise ValueError(f"actions={actions!r} is not rows of shape {list(low.shape)}. {fix}")
+        raise Refusal(f"actions={actions!r} is not rows of shape {list(low.shape)}. {fix}")
     if (np.float32(grid) < low).any() or (np.float32(grid) > high).any():
-        raise ValueError(f"actions={actions!r} is outside the bounds of {name}'s actions. {fix}")
+        raise Refusal(f"actions={actions!r} is outside the bounds of {name}'s actions. {fix}")
     return grid
 
 

@@ -14,6 +14,7 @@ from mqjax.backend import Compiled, is_key
 from mqjax.draws import Stream
 from mqjax.envs.reading import read, takes_bits
 from mqjax.overrides import outranks
+from mqjax.refusal import Refusal
 from mqjax.snapshots import snapshot
 
 State: TypeAlias = PyTree
@@ -82,18 +83,16 @@ def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -
     else:
         results = env.step(stream.keys(), state, action)
     if not isinstance(results, tuple | list) or len(results) != 3:
-        raise ValueError(
-            "env.step did not return three values. Return (state, reward, terminated)."
-        )
+        raise Refusal("env.step did not return three values. Return (state, reward, terminated).")
     after, reward, terminated = results
     shapes = jax.tree.map(jnp.shape, state), jax.tree.map(jnp.shape, after)
     if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
-        raise ValueError(
+        raise Refusal(
             f"env.step turned a state of shape {shapes[0]} into {shapes[1]}. Keep the shape fixed."
         )
     for name, value in {"reward": reward, "terminated": terminated}.items():
         if jnp.shape(value) != ():
-            raise ValueError(
+            raise Refusal(
                 f"env.step returned a {name} of shape {list(jnp.shape(value))}. Return a scalar."
             )
     after, terminated = jax.tree.map(like, state, after), jnp.asarray(terminated, bool)
@@ -106,7 +105,7 @@ def like(old: Array, new: ArrayLike) -> Array:
     """`new`, with the dtype of the field of a state that it replaces."""
     new = jnp.asarray(new)
     if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
-        raise ValueError(
+        raise Refusal(
             f"env.step turned a state of dtype {old.dtype} into {new.dtype}. "
             "Start from floating-point states: 0.0 instead of 0."
         )
@@ -145,13 +144,13 @@ def check_interface(env: Any) -> None:
     # The class first: binding a method of an equinox module is slow.
     missing = [name for name in _REQUIRED if not (hasattr(type(env), name) or hasattr(env, name))]
     if missing:
-        raise ValueError(
+        raise Refusal(
             f"env={env!r} has no {', '.join(missing)}. Use mq.envs.make(name), mq.envs.FiniteMDP, "
             "or a pytree with num_actions, reset, step and observe."
         )
     checks.count("env.num_actions", env.num_actions, "Make it a plain Python int.")
     if jax.tree_util.all_leaves([env]) and not isinstance(env, Hashable):
-        raise ValueError(
+        raise Refusal(
             f"env={env!r} is neither a pytree nor hashable, so it cannot be compiled. "
             "Derive its class from equinox.Module."
         )
@@ -163,7 +162,7 @@ def check_states(name: str, env: Environment, states: State, batch: tuple[int, .
     given = jax.tree.map(jnp.shape, states)
     if jax.tree.flatten(given) != jax.tree.flatten(wanted):
         per_action = ", stacked with one for each action" if batch else ""
-        raise ValueError(
+        raise Refusal(
             f"{name} has shape {given}. Give it shape {wanted}: what env.reset returns{per_action}."
         )
 

@@ -16,6 +16,7 @@ from mqjax.envs.base import check_interface, is_deterministic
 from mqjax.envs.programs import Program
 from mqjax.envs.reading import FORESEEN, read, traced
 from mqjax.envs.trials import NOT_DETERMINISTIC, play_twice, trial_faults
+from mqjax.refusal import Refusal
 
 _PURE = "Take every random number from the key, keep counters in the state, and change nothing."
 # Impurity shows as traces that differ. A coin that Python tosses needs several to show.
@@ -49,7 +50,7 @@ def check_env(env: Any) -> None:
     so fixing one fault may reveal another.
     """
     if isinstance(env, type):
-        raise ValueError(f"env={env.__name__} is a class. Pass an instance: {env.__name__}().")
+        raise Refusal(f"env={env.__name__} is a class. Pass an instance: {env.__name__}().")
     report = _Report()
     report.attempt(check_interface, env)
     if getattr(env, "time_limit", None) is not None:
@@ -67,7 +68,7 @@ def check_env(env: Any) -> None:
         report.faults += trial_faults(env)
     if report.faults:
         listed = "".join(f"\n- {fault}" for fault in report.faults)
-        raise ValueError(f"env={type(env).__name__} is not a sound environment:{listed}")
+        raise Refusal(f"env={type(env).__name__} is not a sound environment:{listed}")
 
 
 def refuse_unsound(env: Any, *, looks_ahead: bool) -> None:
@@ -75,14 +76,14 @@ def refuse_unsound(env: Any, *, looks_ahead: bool) -> None:
     if (reading := read(env)) is None:
         return
     if looks_ahead and reading.is_foreseeable:
-        raise ValueError(FORESEEN)
+        raise Refusal(FORESEEN)
     if not snapshots.remembered(_traces_alike, env):
         check_env(env)
     # It may read its key only for what is never used, which play can tell.
     if reading.reads_key and is_deterministic(env) and not is_tracing():
         claim = reading.digest, traces.digest_of_arrays(env)
         if claim not in _upheld and play_twice(env)[0].differs.any():
-            raise ValueError(NOT_DETERMINISTIC)
+            raise Refusal(NOT_DETERMINISTIC)
         _upheld.add(claim)
 
 

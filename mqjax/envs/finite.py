@@ -13,6 +13,7 @@ from mqjax import checks
 from mqjax.arrays import lookup
 from mqjax.categorical import Categorical
 from mqjax.envs.base import Transition
+from mqjax.refusal import Refusal
 
 
 class FiniteMDP(eqx.Module):
@@ -52,7 +53,7 @@ class FiniteMDP(eqx.Module):
             or transitions.shape[0] != transitions.shape[2]
             or not transitions.size
         ):
-            raise ValueError(
+            raise Refusal(
                 f"transitions has shape {list(transitions.shape)}. Give it shape [S, A, S]: state, "
                 "action, next state. An [A, S, S] array needs .transpose(1, 0, 2)."
             )
@@ -160,7 +161,7 @@ def _terminal_flags(terminal: Any, states: int) -> Any:
     flags = checks.finite_array("terminal", np.zeros(states) if terminal is None else terminal)
     checks.shape("terminal", flags, S=(states,))
     if not checks.is_traced(flags) and (flags.all() or not np.isin(flags, (0, 1)).all()):
-        raise ValueError(
+        raise Refusal(
             f"terminal={terminal!r} is not usable. Give true or false for each state, "
             "with at least one state that is not terminal."
         )

@@ -4,6 +4,7 @@ import numpy as np
 
 from mqjax import checks
 from mqjax.envs.finite import FiniteMDP
+from mqjax.refusal import Refusal
 
 # Half a GiB of float64. Building the MDP takes a few copies.
 _MOST_ENTRIES = 2**26
@@ -20,10 +21,10 @@ def random_mdp(states: int = 20, actions: int = 4, successors: int = 3, seed: in
     successors = checks.count("successors", successors, "Use 1 for a deterministic problem.")
     rng = np.random.default_rng(checks.count("seed", seed, "Use a seed such as 0.", least=0))
     if successors > states:
-        raise ValueError(f"successors={successors} is more than states={states}. Use fewer.")
+        raise Refusal(f"successors={successors} is more than states={states}. Use fewer.")
     entries = states * actions * states
     if entries > _MOST_ENTRIES:
-        raise ValueError(
+        raise Refusal(
             f"states={states} and actions={actions} need a table of {entries:,} probabilities, "
             f"past the limit of {_MOST_ENTRIES:,}. Use fewer states or actions."
         )

@@ -18,6 +18,7 @@ from mqjax.envs.finite import FiniteMDP
 from mqjax.envs.garnet import random_mdp
 from mqjax.envs.toy_text import from_table
 from mqjax.parameters import typed_like
+from mqjax.refusal import Refusal
 from mqjax.spelling import choice
 
 _NATIVE: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot-v1": Acrobot}
@@ -55,7 +56,7 @@ def read_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
 def _found(name: str) -> tuple[str, Maker]:
     spelt = str(name).strip().lower()
     if spelt == _MNIST.lower():
-        raise ValueError(DOWNLOADS)
+        raise Refusal(DOWNLOADS)
     for known, maker in _makers():
         if known.lower() == spelt:
             return known, maker
@@ -93,12 +94,12 @@ def _toy_text(name: str, parameters: dict[str, Any]) -> FiniteMDP:
     spec, creator = _toy_text_source(name)
     given = spec.kwargs | _spelt(name, parameters, _toy_text_defaults(name))
     if given.get("fickle_passenger"):
-        raise ValueError(
+        raise Refusal(
             f"fickle_passenger={given['fickle_passenger']!r} is not in Taxi's table: it acts on "
             "a hidden state. Leave it out."
         )
     if given.get("map_name", "") is None and given.get("desc") is None:
-        raise ValueError("map_name=None draws a new map every time. Pass one as desc=[...].")
+        raise Refusal("map_name=None draws a new map every time. Pass one as desc=[...].")
     limit = given.pop("max_episode_steps", spec.max_episode_steps)
     if limit is not None:
         limit = checks.count("max_episode_steps", limit, "Use None for no limit.")
@@ -164,7 +165,7 @@ def _arguments(function: Callable[..., Any]) -> dict[str, Any]:
 def _spelt(name: str, parameters: dict[str, Any], valid: Iterable[str]) -> dict[str, Any]:
     spelt = {choice(f"{name} parameter", key, valid): value for key, value in parameters.items()}
     if len(spelt) < len(parameters):
-        raise ValueError(f"{name} is given a parameter twice, among {list(parameters)}. Keep one.")
+        raise Refusal(f"{name} is given a parameter twice, among {list(parameters)}. Keep one.")
     return spelt
 
 
@@ -192,6 +193,6 @@ def _blaming(name: str, parameters: dict[str, Any]) -> Iterator[None]:
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError) as error:
         if not parameters:
             raise
-        raise ValueError(
+        raise Refusal(
             f"{name} does not run with {parameters} ({error!r}). Use values that it documents."
         ) from error

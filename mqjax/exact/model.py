@@ -18,6 +18,7 @@ from mqjax.envs import FiniteMDP
 from mqjax.features import Table, Tabular
 from mqjax.lookahead import Lookahead
 from mqjax.overrides import outranks
+from mqjax.refusal import Refusal
 from mqjax.settings import single
 from mqjax.sources import Distribution
 from mqjax.training.experiment import Experiment
@@ -45,12 +46,12 @@ class Model:
             and isinstance(source, Distribution)
             and isinstance(q.features, Table | Tabular)
         ):
-            raise ValueError(
+            raise Refusal(
                 f"{type(env).__name__} with source={type(source).__name__} has no exact analysis. "
                 "Use a finite problem with source='distribution'."
             )
         if outranks(env, "observe", "optimal_q"):
-            raise ValueError(
+            raise Refusal(
                 f"env={type(env).__name__} replaces observe, which the exact analysis does not "
                 "call. Give what q sees as a table of features."
             )
@@ -133,7 +134,7 @@ class Model:
             values, vectors = np.linalg.eigh(dense(self.C))
             kept = values > len(values) * np.finfo(float).eps * values.max()
         if not kept.any():
-            raise ValueError(
+            raise Refusal(
                 "features are 0 wherever the distribution is not. Nothing can be learned."
             )
         return values[kept], _compact(vectors[:, kept])

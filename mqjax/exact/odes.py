@@ -17,6 +17,7 @@ from mqjax import checks
 from mqjax.exact.fixed_points import fixed_point
 from mqjax.exact.model import Model, check_eta, dense
 from mqjax.exact.newton import slope
+from mqjax.refusal import Refusal
 
 
 class Comparison(NamedTuple):
@@ -44,9 +45,7 @@ def comparison_systems(model: Model, times: Any, eta: float, start: Any = None) 
     """The three systems at depth 1, all from the weights `start`."""
     point = fixed_point(model, 1, eta)
     if point.weights is None or point.q is None:
-        raise ValueError(
-            f"eta={eta!r} has no fixed point to compare with ({point.status}). Raise it."
-        )
+        raise Refusal(f"eta={eta!r} has no fixed point to compare with ({point.status}). Raise it.")
     at_rest, offset = slope(model, [point.q.argmax(1)]), _start(model, start) - point.weights
 
     def lower(x: np.ndarray) -> np.ndarray:
@@ -86,9 +85,7 @@ def _integrate(
         or times[-1] == 0
         or (np.diff(times) <= 0).any()
     ):
-        raise ValueError(
-            "times are not increasing from 0 or later. Use np.linspace(0, 10, 100), say."
-        )
+        raise Refusal("times are not increasing from 0 or later. Use np.linspace(0, 10, 100), say.")
     return solve_ivp(
         lambda _, x: velocity(x), (0, times[-1]), start, t_eval=times, rtol=1e-9, atol=1e-12
     ).y.T

@@ -18,6 +18,7 @@ from mqjax.backend import separately
 from mqjax.draws import Stream
 from mqjax.envs.base import Observation
 from mqjax.overrides import outranks
+from mqjax.refusal import Refusal
 
 Code: TypeAlias = PyTree
 """φ in whatever compact form its map likes. It does not depend on the weights."""
@@ -81,7 +82,7 @@ class Features(eqx.Module):
         """Refuse a subclass that changes φ only where q and its update do not read it."""
         for name in {"__call__", "active"} - {self.defined_by}:
             if all(outranks(self, name, used) for used in ("unpack", "encode", "values")):
-                raise ValueError(
+                raise Refusal(
                     f"features={type(self).__name__} overrides {name}, which q never calls. Derive "
                     "it from mq.features.Dense, or from Sparse and give it `active` alone."
                 )

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from mqjax import checks
 from mqjax.envs.base import Observation
 from mqjax.features.base import Features
+from mqjax.refusal import Refusal
 
 MAX_FEATURES = 2**24
 
@@ -27,7 +28,7 @@ class OverBox(Features):
 
     def check_fits(self, observation: Any, num_states: int | None) -> None:
         if (given := getattr(observation, "shape", None)) != (len(self.low),):
-            raise ValueError(
+            raise Refusal(
                 f"the observation has shape {given and list(given)}, but the grid has "
                 f"{len(self.low)} dimensions. Observe a vector, and give low and high one entry "
                 "per element."
@@ -48,7 +49,7 @@ class OverBox(Features):
 
     def _check_size(self, name: str, value: Any) -> None:
         if self.size > MAX_FEATURES:
-            raise ValueError(
+            raise Refusal(
                 f"{name}={value} makes {self.size:,} features in {len(self.low)} dimensions, past "
                 f"the limit of {MAX_FEATURES:,}. Lower {name}, or use features='network'."
             )
@@ -56,7 +57,7 @@ class OverBox(Features):
 
 def checked_box(low: Any, high: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
     if low is None or high is None:
-        raise ValueError(
+        raise Refusal(
             f"low={low} and high={high}: the observations are unbounded, and these features need "
             "ranges. Give each element the range in which it usually lies."
         )
@@ -65,7 +66,7 @@ def checked_box(low: Any, high: Any) -> tuple[tuple[float, ...], tuple[float, ..
     checks.shape("low", low, D=(low.size,))
     checks.shape("high", high, D=low.shape)
     if not ((low < high) & (high - low < 1e30)).all():
-        raise ValueError(
+        raise Refusal(
             f"low={low.tolist()} and high={high.tolist()} are not ranges that a grid can "
             "cover. Give each dimension a low below its high, near the values that occur."
         )

@@ -12,6 +12,7 @@ from mqjax import checks, traces
 from mqjax.backend import Packed, separately
 from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features.base import Amounts, Features, Weights, spread
+from mqjax.refusal import Refusal
 
 _NARROW = 64  # features up to which the batch, not φ, is the axis to vectorise
 
@@ -74,7 +75,7 @@ class Function(Dense):
         with traces.tracing("the feature map"):
             phi = jax.eval_shape(lambda *given: jnp.asarray(function(*given)), *arguments)
         if len(phi.shape) != 1 or not phi.size:
-            raise ValueError(
+            raise Refusal(
                 f"the feature function returned shape {list(phi.shape)}. Return one vector."
             )
         self.shape = (env.num_actions,) * of_action + phi.shape

@@ -11,6 +11,7 @@ from mqjax import checks
 from mqjax.arrays import FEW_ROWS, add_columns, columns, pick, total
 from mqjax.features.base import Amounts, Features, Weights, spread
 from mqjax.features.box import MAX_FEATURES
+from mqjax.refusal import Refusal
 from mqjax.state_numbers import if_in_range, state_number
 
 States = Int[Array, "*batch"]
@@ -64,7 +65,7 @@ class Table(Features):
     def __init__(self, table: Any) -> None:
         self.table = checks.finite_array("features", table)
         if self.table.ndim != 3 or not self.table.size:
-            raise ValueError(
+            raise Refusal(
                 f"features has shape {list(self.table.shape)}. "
                 "Give it shape [S, A, K]: state, action, feature."
             )
@@ -119,13 +120,13 @@ def _check_state_numbers(observation: Any, num_states: int | None, rows: int) ->
     if jnp.shape(observation) != () or not jnp.issubdtype(
         jnp.result_type(observation), jnp.integer
     ):
-        raise ValueError(
+        raise Refusal(
             f"the observation has shape {list(jnp.shape(observation))} and dtype "
             f"{jnp.result_type(observation)}, but these features need a state number. "
             "Use Gaussian or Tile features for a vector of real numbers."
         )
     if num_states not in (None, rows):
-        raise ValueError(
+        raise Refusal(
             f"features has {rows} states, but the environment has {num_states}. "
             "Give the features one row per state."
         )

@@ -26,6 +26,7 @@ from mqjax.envs.base import Observation
 from mqjax.features.base import Actions, Adder, Amounts, Features, PerPair, Weights, per_action
 from mqjax.mlp import MLP
 from mqjax.products import written_out
+from mqjax.refusal import Refusal
 
 _MASK = -1e6  # networks mark illegal actions with values such as -1e9 and -inf
 
@@ -49,7 +50,7 @@ class Network(Features):
         self.shapes = tuple(x.shape for x in held.arrays if eqx.is_inexact_array(x))
         self.skeleton, self.make = eqx.filter(held, eqx.is_inexact_array, inverse=True), make
         if not self.size:
-            raise ValueError(
+            raise Refusal(
                 f"network={network!r} holds no weights. Use an equinox module, or "
                 "jax.tree_util.Partial(model.apply, parameters)."
             )
@@ -69,7 +70,7 @@ class Network(Features):
         return self.size
 
     def __call__(self, observation: Observation) -> Array:
-        raise ValueError("a network has no fixed features. Call its q instead.")
+        raise Refusal("a network has no fixed features. Call its q instead.")
 
     def check_fits(self, observation: Observation, num_states: int | None) -> None:
         """Only the network itself can tell."""

@@ -16,6 +16,7 @@ from mqjax.draws import Stream
 from mqjax.envs.base import Environment, Observation
 from mqjax.experience import Experience
 from mqjax.forest import Outcome
+from mqjax.refusal import Refusal
 from mqjax.sources import Logged
 
 Knowledge: TypeAlias = PyTree
@@ -72,7 +73,7 @@ class Model(eqx.Module):
 
     def check_fits(self, env: Environment) -> None:
         if self.num_actions != env.num_actions:
-            raise ValueError(
+            raise Refusal(
                 f"the model has {self.num_actions} actions, but the environment has "
                 f"{env.num_actions}. Make the model from this environment."
             )

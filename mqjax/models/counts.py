@@ -18,6 +18,7 @@ from mqjax.envs.base import Environment, count_observations
 from mqjax.experience import Unsimulated
 from mqjax.forest import Outcome
 from mqjax.models.base import Model, Steps
+from mqjax.refusal import Refusal
 from mqjax.sources import Logged
 from mqjax.state_numbers import state_number
 
@@ -45,7 +46,7 @@ class Counts(Model):
 
     def __init__(self, env: Environment, logs: Logged | None = None) -> None:
         if (states := count_observations(env)) is None:
-            raise ValueError(
+            raise Refusal(
                 f"model=Counts needs numbered observations, which {type(env).__name__} lacks. "
                 "Use mq.models.Network."
             )
@@ -68,7 +69,7 @@ class Counts(Model):
             return
         own = Counts(env, self.logs)
         if self.num_states != own.num_states or self.width < own.width:
-            raise ValueError(
+            raise Refusal(
                 f"the model has room for {self.num_states} states and {self.width} outcomes of a "
                 f"pair, but the environment has {own.num_states} and {own.width}. Make the model "
                 "from this environment."

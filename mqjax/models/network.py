@@ -21,6 +21,7 @@ from mqjax.forest import Outcome
 from mqjax.mlp import MLP
 from mqjax.models.base import Model, Pool, Steps
 from mqjax.products import written_out
+from mqjax.refusal import Refusal
 
 _BATCH = 64
 _STEPS_PER_UPDATE = 8  # of play
@@ -62,9 +63,7 @@ class Network(Model):
         model_updates: int = 10_000,
     ) -> None:
         if not isinstance(observation := first_state(env)[1], jax.ShapeDtypeStruct):
-            raise ValueError(
-                "model='learned' needs each observation as one array. Stack its parts."
-            )
+            raise Refusal("model='learned' needs each observation as one array. Stack its parts.")
         self.num_actions, self.deterministic, self.observed = (
             env.num_actions,
             True,

@@ -13,6 +13,7 @@ from matplotlib.colors import ListedColormap
 from mqjax.features.box import checked_box
 from mqjax.plots.style import COLOURS, styled, text
 from mqjax.q_functions import QFunction
+from mqjax.refusal import Refusal
 
 _PIXELS = 200
 _AXES = "observation[0]", "observation[1]"
@@ -40,7 +41,7 @@ def policy(
     table, ax, options = _plane(q, low, high, ax, labels)
     count = table.shape[-1]
     if actions is not None and len(actions) != count:
-        raise ValueError(f"actions={actions!r} is not {count} names. Give one for each action.")
+        raise Refusal(f"actions={actions!r} is not {count} names. Give one for each action.")
     colours = ListedColormap(COLOURS[:count]) if count < len(COLOURS) else colormaps["viridis"]
     best = np.where((np.ptp(table, axis=-1) > 0) | (count == 1), table.argmax(-1), np.nan)
     colours = colours.resampled(count).with_extremes(bad="0.85")
@@ -57,7 +58,7 @@ def _plane(
 ) -> tuple[np.ndarray, Axes, dict[str, Any]]:
     low, high = checked_box(low, high)
     if len(low) != 2:
-        raise ValueError(
+        raise Refusal(
             f"low={list(low)} is not two numbers. To see a slice of a larger problem, pass a "
             "function of two, such as lambda xy: q(jnp.array([0, 0, *xy]))."
         )
@@ -65,7 +66,7 @@ def _plane(
     grid = np.stack(np.meshgrid(middles, middles), -1) * np.subtract(high, low) + low
     table = np.asarray(jax.lax.map(jax.vmap(lambda xy: jnp.asarray(q(xy))), jnp.asarray(grid)))
     if table.ndim != 3:
-        raise ValueError(
+        raise Refusal(
             f"q returned shape {list(table.shape[2:])}, not one value per action. Take one run "
             "of a batch with jax.tree.map(lambda x: x[0], q)."
         )

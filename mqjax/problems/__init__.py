@@ -9,6 +9,7 @@ from mqjax.envs.registry import read_parameters
 from mqjax.parameters import read_table, table_text, typed_like
 from mqjax.problems import builtin, files
 from mqjax.problems.base import Problem
+from mqjax.refusal import Refusal
 from mqjax.settings import Settings, by_name, is_code, is_mdp_file, parse
 from mqjax.spelling import choice
 
@@ -31,7 +32,7 @@ def find(name: str, env_params: str | None = None) -> tuple[str, str | None, Pro
             parameters = read_parameters(env_id, parameters)
             return name, table_text(parameters), builtin.by_id(env_id, parameters)
     if parameters:
-        raise ValueError(f"env_params={env_params!r}: problem={name!r} takes none. Leave them out.")
+        raise Refusal(f"env_params={env_params!r}: problem={name!r} takes none. Leave them out.")
     return name, None, files.read_problem(name) if is_mdp_file(name) else builtin.BY_NAME[name]()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from mqjax import checks
 from mqjax.problems.base import digest
+from mqjax.refusal import Refusal
 from mqjax.sources import Logged
 
 LOGS = "observations", "actions", "rewards", "next_observations", "terminals"
@@ -27,12 +28,12 @@ class Data:
         spelt = [key.strip().lower() for key, _ in contents]
         keys = PAIRS if "states" in named and not named.keys() & LOGS[2:] else LOGS
         if missing := [key for key in keys if key not in named]:
-            raise ValueError(
+            raise Refusal(
                 f"it has no {' or '.join(missing)}. Give logged transitions the keys "
                 f"{', '.join(LOGS)}; or give a buffer just {' and '.join(PAIRS)}."
             )
         if twice := [key for key in keys if spelt.count(key) > 1]:
-            raise ValueError(f"{twice[0]} is given twice. Keep one.")
+            raise Refusal(f"{twice[0]} is given twice. Keep one.")
         if keys is PAIRS:
             return cls({key: checks.finite_array(key, named[key]()) for key in keys}, None)
         logs = Logged(*(named[key]() for key in keys))

@@ -15,6 +15,7 @@ from mqjax import checks
 from mqjax.envs import FiniteMDP
 from mqjax.problems.base import Problem
 from mqjax.problems.data import Contents, Data
+from mqjax.refusal import Refusal
 from mqjax.spelling import choice
 from mqjax.training.experiment import check_discount
 
@@ -31,7 +32,7 @@ def read_problem(path: str) -> Problem:
         if not any("observations" in key.lower() for key, _ in contents):
             return _finite_problem(_by_key(contents))
         if (logs := (data := Data.of(contents)).logs) is None:
-            raise ValueError("it holds states, which need a simulator. Give it as data instead.")
+            raise Refusal("it holds states, which need a simulator. Give it as data instead.")
         return Problem(logs.environment(), {"data": path}, identity=data.fingerprint, data=data)
 
     return _read("problem", path, problem)
@@ -55,7 +56,7 @@ def _read(setting: str, path: str, build: Callable[[Contents], T]) -> T:
         fault = "it is not an NPZ archive. Write it with numpy.savez."
     except ValueError as error:
         fault = str(error)
-    raise ValueError(f"{setting}={path!r}: {fault}")
+    raise Refusal(f"{setting}={path!r}: {fault}")
 
 
 class _Object(list[tuple[str, Any]]):
@@ -71,7 +72,7 @@ def _opened(path: Path) -> Iterator[Contents]:
         return
     items = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_Object)
     if not isinstance(items, _Object):
-        raise ValueError(f"its content is not an object. Use one with {', '.join(_REQUIRED)}.")
+        raise Refusal(f"its content is not an object. Use one with {', '.join(_REQUIRED)}.")
     yield [(key, partial(copy, value)) for key, value in items]
 
 
@@ -79,16 +80,14 @@ def _array(archive: Any, key: str) -> np.ndarray:
     try:
         return archive[key]
     except ValueError as error:
-        raise ValueError(
-            f"{key} cannot be read ({error}). Save it as an array of numbers."
-        ) from None
+        raise Refusal(f"{key} cannot be read ({error}). Save it as an array of numbers.") from None
 
 
 def _by_key(contents: Contents) -> dict[str, Any]:
     arrays = {}
     for key, read in contents:
         if (name := choice("key", key, _REQUIRED + _OPTIONAL)) in arrays:
-            raise ValueError(f"{name} is given twice. Keep one.")
+            raise Refusal(f"{name} is given twice. Keep one.")
         arrays[name] = None if name == "about" else read()
     return arrays
 
@@ -98,7 +97,7 @@ def _finite_problem(given: dict[str, Any]) -> Problem:
         name: checks.finite_array(name, value) for name, value in given.items() if value is not None
     }
     if missing := [name for name in _REQUIRED if name not in arrays]:
-        raise ValueError(f"it has no {' or '.join(missing)}. Give it {', '.join(_REQUIRED)}.")
+        raise Refusal(f"it has no {' or '.join(missing)}. Give it {', '.join(_REQUIRED)}.")
     env = FiniteMDP(*map(arrays.get, ("transitions", "rewards", "terminal", "start")))
     features, distribution, weights = map(
         arrays.get, ("features", "distribution", "initial_weights")

@@ -91,6 +91,14 @@ def _clip(configs: pd.DataFrame) -> pd.Series:
     return (configs["clip"] / horizon).astype(np.float32).mode().iloc[0] * horizon
 
 
+def _target_period(configs: pd.DataFrame) -> pd.Series:
+    return (configs["steps"] * (1 - configs["discount"]) / 5).round().clip(lower=1)
+
+
+def _block(configs: pd.DataFrame) -> pd.Series:
+    return configs["buffer_size"].clip(upper=32)
+
+
 def _width(configs: pd.DataFrame) -> pd.Series:
     return configs["bins"].map(default_width)
 
@@ -107,6 +115,8 @@ _DEFAULTS: dict[str, tuple[tuple[str, ...], Callable[[pd.DataFrame], pd.Series]]
     "second_rate": (("learning_rate", "rule"), _second_rate),
     "buffer_size": (("steps", "source"), _buffer_size),
     "clip": (("discount",), _clip),
+    "target_period": (("steps", "discount"), _target_period),
+    "block": (("buffer_size", "steps"), _block),
     "width": (("bins",), _width),
     "log_points": (("steps",), _log_points),
 }

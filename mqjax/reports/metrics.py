@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from mqjax.refusal import Refusal
 from mqjax.settings import Settings
 from mqjax.spelling import choice
 
@@ -28,7 +29,7 @@ def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
     if chosen in available:
         return chosen
     problem = facts["problem"].iloc[reported[chosen].argmin()]
-    raise ValueError(
+    raise Refusal(
         f"metric={chosen!r} is missing from runs of {problem}. "
         f"Leave those out, or use one of: {', '.join(available)}."
     )
@@ -52,7 +53,7 @@ def check_metric(metric: str, settings: Settings, finite: bool) -> None:
         "model_error": settings.model == "learned",
     }
     if not needs.get(choice("metric", metric, METRICS), True):
-        raise ValueError(
+        raise Refusal(
             f"metric={metric!r} does not apply to {settings.problem} with source="
             f"{settings.source!r}. q_error needs a finite problem, episode_return "
             "source='replay', eval_return eval_episodes, and model_error model='learned'."
@@ -132,4 +133,4 @@ def _suited(facts: pd.DataFrame) -> pd.DataFrame:
 
 def _check(results: Any) -> None:
     if not isinstance(results, pd.DataFrame) or "config_id" not in results or results.empty:
-        raise ValueError("results holds no runs. Pass rows of what mq.sweep or mq.load returned.")
+        raise Refusal("results holds no runs. Pass rows of what mq.sweep or mq.load returned.")

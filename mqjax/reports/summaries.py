@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from mqjax import bootstrap
+from mqjax.refusal import Refusal
 from mqjax.reports.contrasts import setting_columns, varied_settings
 from mqjax.reports.metrics import STATISTICS, configs_of, metric_by_config, per_seed
 from mqjax.reports.ranking import YARDSTICKS, contests, ranks
@@ -138,7 +139,7 @@ def _matches(peers: pd.DataFrame, baseline: str | Mapping[str, Any]) -> pd.Serie
 
 def _single(peers: pd.DataFrame, baseline: str | Mapping[str, Any]) -> str:
     if len(matches := _matches(peers, baseline)) != 1:
-        raise ValueError(
+        raise Refusal(
             f"baseline={baseline!r} matches {len(matches)} configs of {peers['problem'].iloc[0]} "
             f"that are judged by {peers['metric'].iloc[0]}. Single one out by "
             f"{' or '.join(dict.fromkeys([*varied_settings(peers), 'config_id']))}, or name a "

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax import checks
 from mqjax.features.base import PerPair, Weights
+from mqjax.refusal import Refusal
 from mqjax.sums import Sum
 
 Step = Int[Array, ""]
@@ -86,7 +87,7 @@ class Rule(eqx.Module):
         self.learning_rate = checked_rate("learning_rate", self.learning_rate)
         self.eta = checks.scalar("eta", self.eta, "[0, inf)", "Use eta=0 for no regularization.")
         if self.optimizer is not None and not callable(self.optimizer):
-            raise ValueError(
+            raise Refusal(
                 f"optimizer={type(self.optimizer).__name__}(…) is not a function of the learning "
                 "rate. Pass optax.adam, not optax.adam(0.001), and give the rate as learning_rate."
             )

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from mqjax import checks
 from mqjax.features.base import Weights
+from mqjax.refusal import Refusal
 from mqjax.rules.base import Batch, Proposal, Rate, Rule, Step, checked_rate, rates_at
 
 
@@ -111,7 +112,7 @@ class RegularizedTarget(_TwoSpeeds):
                 setattr(self, name, checks.scalar(name, radius, "(0, inf)", "Or leave it out."))
         radii = inner, outer = self.inner_radius, self.outer_radius
         if not (inner is None or outer is None or checks.is_traced(radii) or outer > inner):
-            raise ValueError(
+            raise Refusal(
                 f"outer_radius={outer} is not above inner_radius={inner}, as the rule's "
                 "convergence needs. Use a larger outer radius."
             )

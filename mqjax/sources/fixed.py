@@ -17,6 +17,7 @@ from mqjax.draws import Stream, below
 from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
 from mqjax.envs.reading import Reading, read
 from mqjax.policies import episode_limit
+from mqjax.refusal import Refusal
 from mqjax.sources.base import Bits, Pairs, Source
 from mqjax.sources.replay import Player, Replay, checked_size
 
@@ -36,7 +37,7 @@ class Distribution(Source):
 
     def check_fits(self, env: Environment) -> None:
         if not hasattr(env, "num_states"):
-            raise ValueError(
+            raise Refusal(
                 f"source=Distribution needs a finite problem, and {type(env).__name__} is not one. "
                 "Use a Buffer or Replay."
             )
@@ -59,7 +60,7 @@ class Buffer(Source):
     def __init__(self, states: State, actions: Any) -> None:
         self.states, self.actions = checks.as_arrays(states), checks.as_arrays(actions)
         if jnp.ndim(self.actions) != 1 or not len(self.actions):
-            raise ValueError(
+            raise Refusal(
                 f"actions has shape {list(jnp.shape(self.actions))}. "
                 "Give one action for each state, and at least one pair."
             )
@@ -80,7 +81,7 @@ class Buffer(Source):
         ends = np.cumsum([field.size for _, field in fields])
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in fields]
         if table.shape[:1] != actions.shape or math.prod(table.shape[1:]) != ends[-1]:
-            raise ValueError(
+            raise Refusal(
                 f"states has shape {list(table.shape)} and actions {list(actions.shape)}. Give "
                 f"them shapes [N, {ends[-1]}] and [N], with the columns: "
                 f"{', '.join(names) or 'the numbers of a state'}."

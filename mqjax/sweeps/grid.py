@@ -11,6 +11,7 @@ from mqjax import checks
 from mqjax.configs import Config, Resolver
 from mqjax.ids import Identifier
 from mqjax.notes import Notes
+from mqjax.refusal import Refusal
 from mqjax.settings import Seeds, Settings, by_name, parse, variants_of
 
 MAX_CONFIGS, MAX_ROWS = 10**5, 10**8
@@ -39,7 +40,7 @@ def expand(settings: Mapping[str, Any]) -> Grid:
 
     rows = len(seeds) * sum(config.settings.log_points for config in configs.values())
     if rows > MAX_ROWS:
-        raise ValueError(
+        raise Refusal(
             f"with seeds={len(seeds)}, this sweep has {rows:,} rows of results, past the limit of "
             f"{MAX_ROWS:,}. Lower seeds or log_points, or shorten an axis."
         )
@@ -57,10 +58,10 @@ def _product(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for name, value in values.items():
         axes[name] = value if isinstance(value, list | tuple | range) or np.ndim(value) else [value]
         if not len(axes[name]):
-            raise ValueError(f"{name}={value!r} has no values. Give at least one, or leave it out.")
+            raise Refusal(f"{name}={value!r} has no values. Give at least one, or leave it out.")
     if (points := math.prod(map(len, axes.values()))) > MAX_CONFIGS:
         longest = max(axes, key=lambda name: len(axes[name]))
-        raise ValueError(
+        raise Refusal(
             f"the axes make {points:,} combinations, past the limit of {MAX_CONFIGS:,}. "
             f"Shorten one, such as {longest}."
         )

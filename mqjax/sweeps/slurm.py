@@ -15,6 +15,7 @@ import numpy as np
 from mqjax import checks, devices, plugins
 from mqjax.assembly import assemble
 from mqjax.ids import Identifier
+from mqjax.refusal import Refusal
 from mqjax.sweeps import planning, run, slurm_options, slurm_queue
 from mqjax.sweeps.grid import Grid
 from mqjax.sweeps.planning import Plan
@@ -45,7 +46,7 @@ class Shard:
             config = self.grid.configs[config_id]
             if config.users_code and identify(config) != config_id:
                 names = " or ".join(code.name for code in config.users_code)
-                raise ValueError(
+                raise Refusal(
                     f"{names} computes something else here than when this job was submitted. It "
                     "was edited, or this node has another JAX. Submit again."
                 )
@@ -102,7 +103,7 @@ def submit(
     store.prepare()
     # submitit reads a % in its folder as a placeholder, and Slurm does too.
     if "%" in str(store.folder.resolve()):
-        raise ValueError(
+        raise Refusal(
             f"out={str(store.folder)!r} has a % in its path, which Slurm expands. Rename it."
         )
     # Tasks inherit this, and need it to find the user's modules.
@@ -119,9 +120,7 @@ def submit(
         with slurm_options.environment(options):
             return executor.submit_array(shards)
     except (AssertionError, NameError, RuntimeError, ValueError) as error:
-        raise ValueError(
-            f"nothing was submitted with the Slurm options {options}: {error}"
-        ) from None
+        raise Refusal(f"nothing was submitted with the Slurm options {options}: {error}") from None
 
 
 def wait(jobs: list[Any], advance: Callable[[float], None], clusters: str | None = None) -> None:
@@ -180,5 +179,5 @@ def _submitit() -> Any:
     try:
         import submitit
     except ImportError:
-        raise ValueError("--slurm needs submitit. Install it with: pip install submitit") from None
+        raise Refusal("--slurm needs submitit. Install it with: pip install submitit") from None
     return submitit

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mqjax.refusal import Refusal
+
 _UNPREFIXED = "name timeout_min mem_gb nodes cpus_per_task gpus_per_node tasks_per_node"
 _UNPREFIXED += " stderr_to_stdout cluster"
 _EXTRA = "slurm_additional_parameters"
@@ -47,7 +49,7 @@ def _add(table: dict[str, Any], key: str, value: Any) -> None:
         for item in value.items():
             _add(table.setdefault(key, {}), *item)
     elif table.setdefault(key, value) != value:
-        raise ValueError(f"{key} is given twice: {table[key]!r} and {value!r}. Keep one.")
+        raise Refusal(f"{key} is given twice: {table[key]!r} and {value!r}. Keep one.")
 
 
 def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,18 +124,18 @@ def _number(key: str, text: str) -> float:
     with suppress(ValueError):
         if 0 <= (number := float(_text(key, text))) < math.inf:
             return number
-    raise ValueError(f"{key}={text!r} is not a number of at least 0. Use one, without a unit.")
+    raise Refusal(f"{key}={text!r} is not a number of at least 0. Use one, without a unit.")
 
 
 def _count(key: str, text: str) -> int:
     if not (number := _number(key, text)).is_integer():
-        raise ValueError(f"{key}={text!r} is not a whole number. Use one.")
+        raise Refusal(f"{key}={text!r} is not a whole number. Use one.")
     return int(number)
 
 
 def _switch(key: str, text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
-        raise ValueError(f"{key}={text!r} is not a switch. Use true or false.")
+        raise Refusal(f"{key}={text!r} is not a switch. Use true or false.")
     return text.lower() in ("true", "1")
 
 
@@ -155,7 +157,7 @@ def _minutes(key: str, text: str) -> int:
     else:
         with suppress(ValueError):
             return math.ceil(_number(key, text))
-        raise ValueError(
+        raise Refusal(
             f"{key}={text!r} is not a time limit. Use minutes, or a form such as 02:30:00 or 1-12."
         )
     parts = map(int, re.split("[-:]", limit))
@@ -173,7 +175,7 @@ def _arguments(key: str, text: str) -> list[str]:
     with suppress(ValueError):
         if not text.startswith("["):
             return shlex.split(_text(key, text))
-    raise ValueError(
+    raise Refusal(
         f"{key}={text!r} is not a list of arguments. Write them as in a shell, or as "
         """["--cpu-bind=none", "--label"]."""
     )
@@ -182,7 +184,7 @@ def _arguments(key: str, text: str) -> list[str]:
 def _table(key: str, text: str) -> dict[str, Any]:
     table = _toml(text if text.startswith("{") else f"{{{text}}}")
     if table is None or any(isinstance(value, list | dict) for value in table.values()):
-        raise ValueError(
+        raise Refusal(
             f"{key}={text!r} is not a table of sbatch's flags. Write one as in TOML, with quotes "
             """around text: nice = 10, mail-type = "END"."""
         )

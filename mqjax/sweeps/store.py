@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 from mqjax import storage
+from mqjax.refusal import Refusal
 from mqjax.storage import Arrays, Header
 from mqjax.sweeps import tables
 from mqjax.sweeps.tables import RunId, Runs
@@ -68,7 +69,7 @@ class Shelf:
 
     def _checked(self, path: Path, about: Header) -> Header:
         if not about.keys() >= self.keys:
-            raise ValueError(f"{path} holds no {self.contents}. {_FIX}")
+            raise Refusal(f"{path} holds no {self.contents}. {_FIX}")
         return about
 
     def _write(self, path: Path, arrays: Arrays, about: Header) -> None:
@@ -186,7 +187,7 @@ def make_folder(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise ValueError(
+        raise Refusal(
             f"out={str(folder)!r} cannot hold results ({error.strerror}). Use a writable folder."
         ) from None
     return folder
@@ -221,7 +222,7 @@ def load_weights(out: str | os.PathLike[str]) -> dict[RunId, np.ndarray]:
 def _stored(out: str | os.PathLike[str]) -> list[Entry]:
     if entries := list(Store(out).results.entries()):
         return entries
-    raise ValueError(
+    raise Refusal(
         f"out={str(out)!r} holds no finished runs. Name a folder that a sweep wrote, "
         "or DIR/NAME after `mqjax reproduce NAME --out DIR`."
     )

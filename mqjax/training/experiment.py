@@ -18,6 +18,7 @@ from mqjax.lookahead import Lookahead, Shape
 from mqjax.models import Model
 from mqjax.policies import episode_limit, required_limit
 from mqjax.q_functions import NetworkQ, TrainableQ
+from mqjax.refusal import Refusal
 from mqjax.rules import Rule
 from mqjax.sources import Logged, Replay, Source
 from mqjax.spelling import choice
@@ -38,7 +39,7 @@ def check_steps(steps: int) -> int:
 def check_discount(discount: ArrayLike, dtype: str = "float64") -> Float[Array, ""]:
     checked = checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
     if not checks.is_traced(checked) and checked.astype(dtype) == 1:
-        raise ValueError(f"discount={discount!r} rounds to 1 in {dtype}. Use dtype='float64'.")
+        raise Refusal(f"discount={discount!r} rounds to 1 in {dtype}. Use dtype='float64'.")
     return checked
 
 
@@ -47,7 +48,7 @@ def check_every_action(actions: Any, env: Environment, q: TrainableQ) -> None:
     if checks.is_traced(actions) or q.features.num_actions is not None:
         return  # features of the action carry over from one action to another
     if len(missing := np.setdiff1d(np.arange(env.num_actions), actions)):
-        raise ValueError(
+        raise Refusal(
             f"actions never holds {missing[0]}, so that action would keep its initial q and could "
             f"win every max. Number the actions from 0, and give data for each of the "
             f"{env.num_actions}."
@@ -137,19 +138,19 @@ class Experiment(eqx.Module):
 
     def _check_combination(self) -> None:
         if isinstance(self.env, FiniteMDP) and replaces_step(self.env):
-            raise ValueError(
+            raise Refusal(
                 f"env={type(self.env).__name__} replaces the step of FiniteMDP, whose tables then "
                 "give the wrong q*. Put the change in the tables, or hold the FiniteMDP as a field "
                 "of an environment of your own."
             )
         if isinstance(self.q, NetworkQ) and self.rule.needs_linear:
-            raise ValueError(
+            raise Refusal(
                 f"rule={type(self.rule).__name__} is defined for fixed features, so it needs "
                 "a linear q, not features='network'. Use another rule, or other features."
             )
         logged = isinstance(self.source, Logged)
         if logged and self.model is None and self.lookahead.depth > 1:
-            raise ValueError(
+            raise Refusal(
                 f"depth={self.lookahead.depth} needs a model, since logs hold no states that a "
                 "simulator could go on from. Use model='learned', or depth=1."
             )

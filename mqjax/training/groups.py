@@ -18,6 +18,7 @@ from mqjax.arrays import cast
 from mqjax.backend import Packed
 from mqjax.draws import Stream
 from mqjax.envs import FiniteMDP
+from mqjax.refusal import Refusal
 from mqjax.training import costs, dials, digests, loop
 from mqjax.training.experiment import Experiment
 from mqjax.training.rounding import needs_compensation
@@ -70,7 +71,7 @@ class Group:
 
     def _lay_out(self, budget: int) -> layout.Layout:
         if self.costs.least_bytes > budget:
-            raise ValueError(
+            raise Refusal(
                 f"one run needs {units.size(self.costs.least_bytes)}, and each of the "
                 f"{len(self.slots)} in flight may have {units.size(budget)}. "
                 "Lower buffer_size, bins or log_points, or raise memory."
@@ -147,7 +148,7 @@ def precision(dtype: str) -> AbstractContextManager[Any]:
     if not backend.is_tracing():
         return jax.enable_x64(dtype == "float64")
     if dtype == "float64" and not jax.enable_x64.value:
-        raise ValueError(
+        raise Refusal(
             "dtype='float64' inside jit or vmap needs JAX's 64-bit mode. Make the outer call "
             "under `with jax.enable_x64(True):`, or call train directly."
         )

@@ -16,7 +16,10 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mqjax import backend, checks, devices, workers
 from mqjax.arrays import as_jax, cast
 from mqjax.draws import Stream, as_keys
+from mqjax.envs.base import count_observations
 from mqjax.q_functions import TrainableQ
+from mqjax.refusal import Refusal
+from mqjax.state_numbers import out_of_range
 from mqjax.training import loop
 from mqjax.training.experiment import Experiment
 from mqjax.training.groups import Group, precision
@@ -77,6 +80,10 @@ class Training:
     def _advance(self, until: int) -> None:
         self._progress = self._program.advance(self._progress, *self._lanes, np.int32(until))
         self.step = int(self._progress.step)
+        if (seen := self._progress.seen) is not None:
+            count = count_observations(self._group.experiment.env) or 0
+            if fault := out_of_range(int(seen[0]), int(seen[1]), count):
+                raise Refusal(fault)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(signature_of(self._progress), arrays_of(self._progress), self.seconds)
@@ -104,7 +111,7 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
     checks.instance("experiment", experiment, Experiment, "mq.experiment(settings)")
     keys = as_keys(key)
     if not keys.size:
-        raise ValueError(f"key has shape {list(keys.shape)}. Pass at least one key.")
+        raise Refusal(f"key has shape {list(keys.shape)}. Pass at least one key.")
     traced, streams = backend.is_tracing(), Stream.from_keys(keys.ravel())
     streams = streams if traced else jax.device_get(streams)
     group = Group(experiment, [experiment.dials()], np.zeros(keys.size, int), streams)
