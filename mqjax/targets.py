@@ -171,9 +171,8 @@ def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> A
 @backend.Compiled
 def _observation(env: Environment, states: State, batch_axes: int, digest: Hashable) -> Observation:
     """Of one of `states`, for its shapes."""
-    return env.observe(
-        jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[batch_axes:]), states)
-    )
+    one = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[batch_axes:]), states)
+    return env.observe(widened(env, one))
 
 
 @backend.Compiled

@@ -32,8 +32,12 @@ def test_a_small_eta_has_the_effect_that_the_exact_analysis_gives():
     settings = problem | {"learning_rate": 0.02, "eta": 1e-6, "steps": 2e7, "log_points": 1}
     exact = mq.exact.fixed_point(mq.exact.model(problem), eta=1e-6).error
     assert exact == pytest.approx(0.27, abs=0.01)
-    error = mq.train(KEY, mq.experiment(settings)).metrics["q_error"]
-    assert error == pytest.approx(exact, rel=0.02)
+    narrow, wide = (
+        mq.train(KEY, mq.experiment(settings | {"dtype": dtype})).metrics["q_error"].item()
+        for dtype in ("float32", "float64")
+    )
+    assert narrow == pytest.approx(wide, rel=1e-3)
+    assert narrow == pytest.approx(exact, abs=0.01)  # a constant step keeps q moving about it
 
 
 @pytest.mark.parametrize(
@@ -123,7 +127,7 @@ def test_a_learned_lake_pays_only_at_the_goal():
         for model in ("learned", "simulator")
     )
     assert learned.q.weights.max() <= 1
-    ours, theirs = (run.metrics["eval_return"][:, 1:].mean() for run in (learned, simulated))
+    ours, theirs = (run.metrics["eval_return"][:, 1:].mean().item() for run in (learned, simulated))
     assert ours == pytest.approx(theirs, abs=0.1) and ours > 0
 
 

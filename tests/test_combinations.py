@@ -55,7 +55,8 @@ def covering(cases):
 def logs(tmp_path_factory):
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("logs")
     for name, seen in {"random": rng.integers(5, size=41), "cartpole": rng.random((41, 4))}.items():
-        steps = {"actions": np.arange(40) % 2, "rewards": np.ones(40), "terminals": np.eye(40)[9]}
+        actions = np.arange(40) % (3 if name == "random" else 2)
+        steps = {"actions": actions, "rewards": np.ones(40), "terminals": np.eye(40)[9]}
         np.savez(folder / name, observations=seen[:-1], next_observations=seen[1:], **steps)
     return folder
 

@@ -76,7 +76,8 @@ class Wrapping(Paying):
     inner: mq.envs.FiniteMDP = eqx.field(default_factory=lambda: mq.envs.random_mdp(1, 2, 1))
 
     def step(self, key, state, action):
-        return jax.lax.cond(action > 0, self.inner.step, self.inner.step, key, state, action)
+        step = lambda: self.inner.step(key, state, action)
+        return jax.lax.cond(action > 0, step, step)
 
 
 def pushed():
@@ -191,6 +192,7 @@ def test_a_setting_reaches_each_part_that_names_it():
         mq.experiment({"problem": "bias", "features": "parts:network", "initial_weights": 7})
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*init=False")  # equinox advises against such a field
 def test_a_setting_that_a_rule_does_not_take_is_not_recorded():
     axes = {"eta": [0, 0.1], "optimizer": ["sgd", "adam"]}
     plan = mq.plan({"problem": "bias", "rule": "parts:Bare"} | axes)

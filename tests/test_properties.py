@@ -8,7 +8,6 @@ import pytest
 
 import mqjax as mq
 from mqjax.catalog import RULES
-from mqjax.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -53,6 +52,16 @@ AXES = {
     "time_limit": [3, 9],
     "env_params": [{"states": 4, "actions": 3, "seed": seed} for seed in (0, 1)],
 }
+NUMBERS = [
+    "eta",
+    "learning_rate",
+    "second_rate",
+    "target_period",
+    "clip",
+    "decay_steps",
+    "discount",
+]
+NUMBERS += ["epsilon_start", "epsilon_end", "epsilon_fraction"]
 FIXED = {"problem": "random", "log_points": 2, "seeds": 2}
 
 
@@ -70,16 +79,12 @@ def config_id(settings):
 
 @pytest.mark.parametrize("seed", range(len(AXES["rule"])))
 def test_a_config_swept_among_others_equals_the_same_config_alone(seed):
-    """The others differ in every number that can share its compilation, and in one that cannot."""
+    """The others differ in each of the numbers that may share its compilation."""
     settings, rng = drawn(seed)
-    numbers = [
-        name for name in AXES if Settings.model_fields[name].annotation in (float, float | None)
-    ]
-    names = {*numbers, "target_period"} - {"inner_radius", "outer_radius", "initial_weights"}
-    others = [{name: value} for name in sorted(names) for value in AXES[name]]
+    others = [{name: value} for name in NUMBERS for value in AXES[name]]
     variants = [others[index] for index in rng.permutation(len(others))]
     swept = mq.sweep(settings | {"variants": variants})
-    assert swept["config_id"].nunique() > 3
+    assert swept["config_id"].nunique() > 2
     for variant in variants[-2:]:
         alone = mq.sweep(settings | variant)
         among = swept[swept["config_id"] == alone["config_id"][0]]

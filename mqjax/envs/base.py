@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -135,7 +136,10 @@ def widened(env: Environment, states: State) -> State:
     """Give each field at least the dtype of `env.reset`, so that later states fit it."""
 
     def widen(given: Array, own: Array) -> Array:
-        return given if is_key(given) else given.astype(jnp.promote_types(given.dtype, own.dtype))
+        # JAX promotes no 8-bit float, so a wider float is left alone.
+        if is_key(given) or (eqx.is_inexact_array(given) and given.itemsize > own.dtype.itemsize):
+            return given
+        return given.astype(jnp.promote_types(given.dtype, own.dtype))
 
     return jax.tree.map(widen, states, first_state(env)[0])
 
