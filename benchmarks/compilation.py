@@ -11,7 +11,7 @@ import jax
 import timing
 
 import mqjax as mq
-from mqjax.papers import SWEEPS
+from mqjax.reproduce.papers import SWEEPS
 from mqjax.training import runner
 from mqjax.training.groups import precision
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import mqjax as mq
-from mqjax import backend, devices
+from mqjax._xla import backend, devices
 from mqjax.training import runner
 
 SETTINGS = {"problem": "star", "learning_rate": np.geomspace(1e-3, 0.1, 20), "seeds": 500}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mqjax import bench
-from mqjax.figures.bench import draw
+from mqjax.plots.bench import draw
+from mqjax.reports import bench
 
 grid = bench.grid(["cartpole", "acrobot", "star"], depth=range(1, 8), breadth=[1, 2, 4])
 table = bench.tabulate(bench.measure(grid.configs.values()))

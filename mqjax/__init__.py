@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mqjax import envs, exact, features, models, plots, rules, sources
-    from mqjax.assembly import experiment
+    from mqjax.config.build import experiment
+    from mqjax.config.problems import Problem
+    from mqjax.config.settings import read_settings
     from mqjax.envs import check_env
-    from mqjax.evaluation import act, evaluate
-    from mqjax.lookahead import Lookahead
-    from mqjax.problems import Problem
-    from mqjax.q_files import load_q, save_q
-    from mqjax.q_functions import LinearQ, NetworkQ
+    from mqjax.lookahead.acting import act, evaluate
+    from mqjax.lookahead.shape import Lookahead
+    from mqjax.lookahead.targets import build_target, build_targets
+    from mqjax.q.base import LinearQ, NetworkQ
+    from mqjax.q.files import load_q, save_q
     from mqjax.reports import compare, summarize
     from mqjax.rules import Decaying, QLearning
-    from mqjax.settings import read_settings
     from mqjax.sweeps.planning import plan
     from mqjax.sweeps.run import sweep
     from mqjax.sweeps.store import load, load_weights
-    from mqjax.targets import build_target, build_targets
     from mqjax.training.experiment import Experiment
     from mqjax.training.runner import Run, train
 
@@ -62,25 +62,25 @@ __all__ = [
 _HOMES = {
     "Decaying": "rules",
     "Experiment": "training.experiment",
-    "LinearQ": "q_functions",
-    "Lookahead": "lookahead",
-    "NetworkQ": "q_functions",
-    "Problem": "problems",
+    "LinearQ": "q.base",
+    "Lookahead": "lookahead.shape",
+    "NetworkQ": "q.base",
+    "Problem": "config.problems",
     "QLearning": "rules",
     "Run": "training.runner",
-    "act": "evaluation",
-    "build_target": "targets",
-    "build_targets": "targets",
+    "act": "lookahead.acting",
+    "build_target": "lookahead.targets",
+    "build_targets": "lookahead.targets",
     "check_env": "envs",
     "compare": "reports",
-    "evaluate": "evaluation",
-    "experiment": "assembly",
+    "evaluate": "lookahead.acting",
+    "experiment": "config.build",
     "load": "sweeps.store",
-    "load_q": "q_files",
+    "load_q": "q.files",
     "load_weights": "sweeps.store",
     "plan": "sweeps.planning",
-    "read_settings": "settings",
-    "save_q": "q_files",
+    "read_settings": "config.settings",
+    "save_q": "q.files",
     "summarize": "reports",
     "sweep": "sweeps.run",
     "train": "training.runner",

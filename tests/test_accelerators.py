@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import backend, devices
+from mqjax._xla import backend, devices
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

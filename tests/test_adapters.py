@@ -15,7 +15,7 @@ from gymnax.wrappers import FlattenObservationWrapper
 from oracles import REFERENCE
 
 import mqjax as mq
-from mqjax.arrays import cast
+from mqjax._xla.arrays import cast
 from mqjax.envs import Gymnax, make, random_mdp
 from mqjax.envs.trials import QUICKLY
 

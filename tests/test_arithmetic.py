@@ -10,7 +10,7 @@ from gymnax.environments import Pendulum
 from oracles import bellman, random_mdp
 
 import mqjax as mq
-from mqjax.envs.trigonometry import sincos, within_a_turn
+from mqjax._xla.trigonometry import sincos, within_a_turn
 
 KEY = jax.random.key(0)
 

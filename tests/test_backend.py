@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import backend, layout
+from mqjax._xla import backend, layout
 from mqjax.envs.base import step_size
 
 pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="kernels are joined only on CPU")

@@ -12,7 +12,7 @@ import pytest
 from oracles import EVERYTHING
 
 import mqjax as mq
-from mqjax.catalog import RULES
+from mqjax.config.catalog import RULES
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

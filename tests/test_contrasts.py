@@ -6,9 +6,10 @@ import pytest
 from frames import legend, results
 
 import mqjax as mq
-from mqjax import predictions, reports
+from mqjax import reports
 from mqjax.cli import printing
-from mqjax.figures import report
+from mqjax.plots import report
+from mqjax.reports import exact_limits
 
 BIAS = {"problem": "bias"}
 CONFOUNDED = BIAS | {
@@ -18,7 +19,7 @@ CONFOUNDED = BIAS | {
 
 @pytest.fixture(autouse=True)
 def close_figures(monkeypatch):
-    monkeypatch.setattr(predictions, "_limits", lambda *_: {})
+    monkeypatch.setattr(exact_limits, "_limits", lambda *_: {})
     yield
     plt.close("all")
 
@@ -169,7 +170,7 @@ def test_the_heat_map_names_what_else_differs_in_each_cell():
 
 
 def test_a_limit_is_predicted_only_for_runs_that_would_reach_it(monkeypatch):
-    monkeypatch.setattr(predictions, "_limits", lambda *_: {"q_error": 0.5})
+    monkeypatch.setattr(exact_limits, "_limits", lambda *_: {"q_error": 0.5})
     uncovered = [
         {"learning_rate": 0},
         {"estimator": "double"},
@@ -180,7 +181,7 @@ def test_a_limit_is_predicted_only_for_runs_that_would_reach_it(monkeypatch):
         {"rule": "coupled"},
     ]
     frame = results(BIAS | {"depth": 2, "variants": [{}, *uncovered]}, q_error=1.0)
-    limits = [predictions.limit(one, "q_error") for one in reports.configs_of(frame).values()]
+    limits = [exact_limits.limit(one, "q_error") for one in reports.configs_of(frame).values()]
     assert limits == [0.5] + [None] * len(uncovered)
     assert legend(mq.plots.learning_curves(frame))[-1] == "predicted limit with decaying steps"
 

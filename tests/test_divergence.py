@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import layout
+from mqjax._xla import layout
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from oracles import REFERENCE
 
 import mqjax as mq
-from mqjax import papers, studies
 from mqjax.cli import main
 from mqjax.cli.arguments import parser
-from mqjax.settings import NAMES
+from mqjax.config.settings import NAMES
+from mqjax.reproduce import papers, studies
 from mqjax.sweeps import grid
 
 ROOT = Path(__file__).parents[1]

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mqjax.categorical import Categorical
-from mqjax.draws import Stream
+from mqjax._xla.categorical import Categorical
+from mqjax._xla.draws import Stream
 
 
 def test_fork_is_jax_fold_in():

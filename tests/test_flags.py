@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from mqjax.cli import main
 from mqjax.cli.arguments import parser
-from mqjax.settings import Settings
+from mqjax.config.settings import Settings
 
 
 def test_every_axis_of_a_sweep_takes_the_values_of_each_repeat():

@@ -14,7 +14,7 @@ import pytest
 import mqjax as mq
 from mqjax.cli import main
 from mqjax.features import Function, Gaussian, Tile
-from mqjax.mlp import MLP
+from mqjax.q.mlp import MLP
 
 STORED, MORE, SECOND = (
     Path(__file__).with_name(name) for name in ("format_1", "format_1_more", "format_2")

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import snapshots
+from mqjax._xla import reach
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -385,14 +385,14 @@ def test_unchanged_code_is_neither_traced_nor_compiled_again(compilations):
     compilations.clear()
     for _ in range(2):
         mq.build_target(*arguments, discount=0.5)
-        snapshots.remembered(traces.append, env)
+        reach.remembered(traces.append, env)
     assert len(traces) == 1 and not compilations
 
 
 @pytest.mark.parametrize("problem", ["star", "cartpole", "MountainCar-v0", "Breakout-MinAtar"])
 def test_built_in_parts_hold_no_code_of_the_users(problem):
     built = mq.experiment({"problem": problem})
-    assert [snapshots.snapshot(part) for part in (built.env, built.q, built.rule)] == [()] * 3
+    assert [reach.snapshot(part) for part in (built.env, built.q, built.rule)] == [()] * 3
 
 
 class Generous(mq.envs.FiniteMDP):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from mqjax import devices
+from mqjax._xla import devices
 
 GIB = 2**30
 V2 = "30 25 0:26 / {mounts}/v2 rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"

@@ -9,8 +9,8 @@ import pytest
 from jax.extend.backend import get_backend
 
 import mqjax as mq
-from mqjax import backend, devices
-from mqjax.targets import Request
+from mqjax._xla import backend, devices
+from mqjax.lookahead.targets import Request
 from mqjax.training import loop, programs
 
 

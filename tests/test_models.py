@@ -8,7 +8,7 @@ import pytest
 from oracles import bellman, random_mdp
 
 import mqjax as mq
-from mqjax.draws import Stream
+from mqjax._xla.draws import Stream
 from mqjax.sources import Logged
 from mqjax.training.runner import Training
 

@@ -5,8 +5,7 @@ import pytest
 from oracles import EVERYTHING, REFERENCE
 
 import mqjax as mq
-from mqjax import papers
-from mqjax.figures import papers as paper_figures
+from mqjax.reproduce import paper_figures, papers
 
 
 def by_depth(settings):

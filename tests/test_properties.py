@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax.catalog import RULES
+from mqjax.config.catalog import RULES
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

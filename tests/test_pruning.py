@@ -9,7 +9,7 @@ import pytest
 from oracles import Gymnasium, gaussian_features, random_mdp
 
 import mqjax as mq
-from mqjax import layout
+from mqjax._xla import layout
 
 KEY = jax.random.key(0)
 

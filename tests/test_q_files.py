@@ -10,7 +10,7 @@ import pytest
 
 import mqjax as mq
 from mqjax.features import Fourier, Function, Gaussian, Polynomial, Table, Tabular, Tile
-from mqjax.mlp import MLP
+from mqjax.q.mlp import MLP
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

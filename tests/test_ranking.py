@@ -7,9 +7,9 @@ import pytest
 from frames import legend, ranks, results
 
 import mqjax as mq
-from mqjax import studies, tuning
 from mqjax.cli import printing
-from mqjax.figures import report
+from mqjax.plots import report
+from mqjax.reproduce import studies, tuning
 
 BIAS = {"problem": "bias"}
 RATES = BIAS | {"learning_rate": [0.1, 0.2]}

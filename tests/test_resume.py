@@ -14,8 +14,8 @@ import safetensors
 from processes import assert_same_results, ending, sweeping, wait_until
 
 import mqjax as mq
-from mqjax.problems.data import LOGS
-from mqjax.settings import Settings
+from mqjax.config.problems.data import LOGS
+from mqjax.config.settings import Settings
 from mqjax.sweeps.grid import expand
 from mqjax.sweeps.store import Store
 

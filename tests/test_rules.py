@@ -8,7 +8,9 @@ import pytest
 from oracles import REFERENCE, Gymnasium, gaussian_features
 
 import mqjax as mq
-from mqjax import catalog, layout, rules
+from mqjax import rules
+from mqjax._xla import layout
+from mqjax.config import catalog
 
 KEY = jax.random.key(0)
 GIVEN = {name: np.array(value, float) for name, value in REFERENCE["one_step"]["given"].items()}

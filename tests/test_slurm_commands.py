@@ -7,7 +7,7 @@ import shlex
 import pytest
 import submitit
 
-from mqjax import devices
+from mqjax._xla import devices
 from mqjax.cli import main
 from mqjax.sweeps import slurm, slurm_queue
 

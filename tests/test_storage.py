@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import mqjax as mq
-from mqjax import storage
+from mqjax._util import storage
 from mqjax.cli import main
 from mqjax.sweeps.store import Store
 from mqjax.sweeps.tables import Runs

@@ -2,8 +2,8 @@ import matplotlib.image
 import pytest
 
 import mqjax as mq
-from mqjax import studies
 from mqjax.cli import main
+from mqjax.reproduce import studies
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)

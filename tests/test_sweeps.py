@@ -127,7 +127,7 @@ def test_a_folder_keeps_every_run_once(tmp_path):
 
 def test_a_file_from_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("mqjax.storage.FORMAT", 3)
+        later.setattr("mqjax._util.storage.FORMAT", 3)
         mq.sweep(SMALL, tmp_path)
     with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         mq.load(tmp_path)

@@ -8,7 +8,7 @@ import pytest
 from oracles import REFERENCE, Gymnasium, bellman, gaussian_features, random_mdp
 
 import mqjax as mq
-from mqjax import layout
+from mqjax._xla import layout
 
 KEY = jax.random.key(0)
 ASYMMETRIC = REFERENCE["targets"]["asymmetric"]["problem"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax import backend, workers
+from mqjax._xla import backend, workers
 
 
 def in_short(function):

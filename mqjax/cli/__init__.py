@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from mqjax import plugins
+from mqjax._util.refusal import Refusal
 from mqjax.cli import encoding
 from mqjax.cli.arguments import parser
-from mqjax.refusal import Refusal
+from mqjax.config import user_code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
     except (Refusal, OSError) as error:
-        if isinstance(error, OSError) and plugins.came_through_users_code(error):
+        if isinstance(error, OSError) and user_code.came_through_users_code(error):
             raise
         print(f"mqjax: {error}", file=sys.stderr)
         return 2 if isinstance(error, Refusal) else 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from mqjax import exact
 from mqjax.cli import printing
-from mqjax.settings import Settings, parse
+from mqjax.config.settings import Settings, parse
 
 
 def main(options: Namespace) -> None:

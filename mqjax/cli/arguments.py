@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mqjax import papers, studies
-from mqjax.settings import CHOICES, Seeds, Settings, is_mdp_file
-from mqjax.spelling import choice
+from mqjax._util.spelling import choice
+from mqjax.config.settings import CHOICES, Seeds, Settings, is_mdp_file
+from mqjax.reproduce import papers, studies
 
 
 class _Store(argparse.Action):

@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from mqjax import bench as benchmark
 from mqjax.cli import printing
 from mqjax.cli.output import save, write_csv
-from mqjax.figures import bench as bench_figure
+from mqjax.plots import bench as bench_figure
+from mqjax.reports import bench as benchmark
 from mqjax.sweeps import run
 from mqjax.sweeps.store import make_folder
 

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from mqjax import problems
+from mqjax.config import problems
+from mqjax.config.settings import Settings, parse
 from mqjax.envs import check_env
-from mqjax.settings import Settings, parse
 
 
 def main(options: Namespace) -> None:

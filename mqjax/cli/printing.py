@@ -9,7 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from mqjax import reports, units
+from mqjax import reports
+from mqjax._util import units
 
 _HEADINGS = {"final": "final", "run_mean": "over the run"}
 _MOST_COLUMNS = 4  # of settings; more would not fit a terminal, and so share one

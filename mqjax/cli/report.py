@@ -8,7 +8,7 @@ import pandas as pd
 from mqjax import reports
 from mqjax.cli import printing
 from mqjax.cli.output import save, write_csv
-from mqjax.figures import report as report_figures
+from mqjax.plots import report as report_figures
 from mqjax.sweeps.store import Store, load
 
 

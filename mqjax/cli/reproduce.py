@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from mqjax import papers, reports, tuning
+from mqjax import reports
+from mqjax._util.spelling import choice
 from mqjax.cli import printing
 from mqjax.cli.output import save
-from mqjax.figures import papers as paper_figures
-from mqjax.figures import studies as study_figures
-from mqjax.spelling import choice
-from mqjax.studies import STUDIES
+from mqjax.reproduce import paper_figures, papers, study_figures, tuning
+from mqjax.reproduce.studies import STUDIES
 from mqjax.sweeps import planning, run
 from mqjax.sweeps.grid import expand
 from mqjax.sweeps.store import Store

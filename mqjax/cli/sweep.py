@@ -4,10 +4,11 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from mqjax import reports, units
+from mqjax import reports
+from mqjax._util import units
+from mqjax._util.refusal import Refusal
+from mqjax.config.settings import NAMES, read_settings
 from mqjax.envs import FiniteMDP
-from mqjax.refusal import Refusal
-from mqjax.settings import NAMES, read_settings
 from mqjax.sweeps import planning, run, slurm, slurm_options
 from mqjax.sweeps.grid import expand
 from mqjax.sweeps.store import Store
@@ -44,7 +45,7 @@ def main(options: Namespace) -> None:
                 f"{store.folder / 'slurm'}. The same command resumes them."
             )
     results = run.carry_out(plan, store, progress=True)
-    from mqjax.cli.report import report_on  # imports matplotlib, which a dry run does not need
+    from mqjax.cli.report import report_on
 
     report_on(results, store.folder, options)
 

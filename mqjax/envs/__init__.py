@@ -1,7 +1,7 @@
 """Environments as pure functions."""
 
 from mqjax.envs.acrobot import Acrobot, AcrobotState
-from mqjax.envs.adapter import Gymnax
+from mqjax.envs.adapters.gymnax import Gymnax
 from mqjax.envs.base import Environment
 from mqjax.envs.cartpole import CartPole, CartPoleState
 from mqjax.envs.check import check_env

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mqjax.draws import uniforms
+from mqjax._xla.draws import uniforms
+from mqjax._xla.trigonometry import sincos
 from mqjax.envs.base import Transition
-from mqjax.envs.trigonometry import sincos
 
 GRAVITY, TIME_STEP = 9.8, 0.2
 MAX_VELOCITY1, MAX_VELOCITY2 = 4 * math.pi, 9 * math.pi

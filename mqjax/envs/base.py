@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from mqjax import checks, jaxprs
-from mqjax.backend import Compiled, is_key
-from mqjax.draws import Stream
+from mqjax._util import checks
+from mqjax._util.overrides import outranks
+from mqjax._util.refusal import Refusal
+from mqjax._xla import jaxprs
+from mqjax._xla.backend import Compiled, is_key
+from mqjax._xla.draws import Stream
+from mqjax._xla.reach import snapshot
 from mqjax.envs.reading import read, takes_bits
-from mqjax.overrides import outranks
-from mqjax.refusal import Refusal
-from mqjax.snapshots import snapshot
 
 State: TypeAlias = PyTree
 Observation: TypeAlias = PyTree

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mqjax.draws import uniforms
+from mqjax._xla.draws import uniforms
+from mqjax._xla.trigonometry import sincos
 from mqjax.envs.base import Transition
-from mqjax.envs.trigonometry import sincos
 
 GRAVITY, FORCE, TIME_STEP = 9.8, 10.0, 0.02
 TOTAL_MASS, POLE_MASS, HALF_LENGTH = 1.1, 0.1, 0.5

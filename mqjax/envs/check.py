@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from mqjax import checks, snapshots, traces
-from mqjax.backend import fingerprint, is_tracing
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._xla import reach, traces
+from mqjax._xla.backend import fingerprint, is_tracing
+from mqjax._xla.programs import Program
 from mqjax.envs.base import check_interface, is_deterministic
-from mqjax.envs.programs import Program
 from mqjax.envs.reading import FORESEEN, read, traced
 from mqjax.envs.trials import NOT_DETERMINISTIC, play_twice, trial_faults
-from mqjax.refusal import Refusal
 
 _PURE = "Take every random number from the key, keep counters in the state, and change nothing."
 # Impurity shows as traces that differ. A coin that Python tosses needs several to show.
@@ -77,7 +78,7 @@ def refuse_unsound(env: Any, *, looks_ahead: bool) -> None:
         return
     if looks_ahead and reading.is_foreseeable:
         raise Refusal(FORESEEN)
-    if not snapshots.remembered(_traces_alike, env):
+    if not reach.remembered(_traces_alike, env):
         check_env(env)
     # It may read its key only for what is never used, which play can tell.
     if reading.reads_key and is_deterministic(env) and not is_tracing():

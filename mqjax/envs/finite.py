@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from mqjax import checks
-from mqjax.arrays import lookup
-from mqjax.categorical import Categorical
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._xla.arrays import lookup
+from mqjax._xla.categorical import Categorical
 from mqjax.envs.base import Transition
-from mqjax.refusal import Refusal
 
 
 class FiniteMDP(eqx.Module):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
 from mqjax.envs.finite import FiniteMDP
-from mqjax.refusal import Refusal
 
 # Half a GiB of float64. Building the MDP takes a few copies.
 _MOST_ENTRIES = 2**26

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from mqjax import snapshots, traces
-from mqjax.arrays import as_jax, cast
+from mqjax._xla import reach, traces
+from mqjax._xla.arrays import as_jax, cast
+from mqjax._xla.programs import Program
 from mqjax.envs.base import Environment, Observation, State, Transition
-from mqjax.envs.programs import Program
 
 
 class InFloat32(eqx.Module):
@@ -45,7 +45,7 @@ class InFloat32(eqx.Module):
 
 def for_present_mode(env: Environment) -> Any:
     """`env` itself, unless JAX is in 64-bit mode and the user's code cannot run in it."""
-    if jax.enable_x64.value and snapshots.remembered(_mixes_widths, env):
+    if jax.enable_x64.value and reach.remembered(_mixes_widths, env):
         return InFloat32(env)
     return env
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from mqjax import jaxprs, snapshots, traces
-from mqjax.overrides import outranks
+from mqjax._util.overrides import outranks
+from mqjax._xla import jaxprs, reach, traces
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})
 _KEY, _STATE, _FORESEEN = (frozenset({source}) for source in ("key", "state", "foreseen"))
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 def read(env: Any) -> Reading | None:
     """As its code stands now. None for a built-in environment, of which all this is known."""
-    return snapshots.remembered(traced, env)
+    return reach.remembered(traced, env)
 
 
 def takes_bits(env: Any) -> bool:

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.parameters import typed_like
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
 from mqjax.envs.acrobot import Acrobot
-from mqjax.envs.adapter import DOWNLOADS, Gymnax
+from mqjax.envs.adapters.gymnax import DOWNLOADS, Gymnax
+from mqjax.envs.adapters.toy_text import from_table
 from mqjax.envs.cartpole import CartPole
 from mqjax.envs.finite import FiniteMDP
 from mqjax.envs.garnet import random_mdp
-from mqjax.envs.toy_text import from_table
-from mqjax.parameters import typed_like
-from mqjax.refusal import Refusal
-from mqjax.spelling import choice
 
 _NATIVE: dict[str, type[CartPole | Acrobot]] = {"CartPole-v1": CartPole, "Acrobot-v1": Acrobot}
 _TABLES = "FrozenLakeEnv", "CliffWalkingEnv", "TaxiEnv"

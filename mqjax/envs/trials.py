@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from mqjax.arrays import as_jax, where
+from mqjax._util.state_numbers import out_of_range
+from mqjax._xla.arrays import as_jax, where
 from mqjax.envs.base import count_observations, first_state, is_deterministic, like
-from mqjax.state_numbers import out_of_range
 
 NOT_DETERMINISTIC = (
     "env.deterministic is true, but env.step gives other results for other keys. "

@@ -4,7 +4,7 @@ from mqjax.exact import guarantees
 from mqjax.exact.fixed_points import FixedPoint
 from mqjax.exact.model import SMALL, Model
 from mqjax.exact.sampled import can_be_biased, sampled_limit
-from mqjax.lookahead import Lookahead
+from mqjax.lookahead.shape import Lookahead
 
 _QUICK_CALLS = 10**6  # for a tree at every pair, beyond which the bias is not worked out unasked
 

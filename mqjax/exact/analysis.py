@@ -11,7 +11,7 @@ from mqjax.exact.advice import advise
 from mqjax.exact.fixed_points import FixedPoint, fixed_point, smallest_stable_eta
 from mqjax.exact.model import SMALL, Model, check_eta, model
 from mqjax.exact.sampled import sampled_limit
-from mqjax.lookahead import Lookahead
+from mqjax.lookahead.shape import Lookahead
 
 DEPTHS, ETAS = range(1, 9), (0.01, 0.1, 0.5, 2.0, 6.0)
 

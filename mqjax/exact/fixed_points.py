@@ -9,7 +9,7 @@ from mqjax.exact import guarantees
 from mqjax.exact.model import SMALL, Model, check_eta
 from mqjax.exact.newton import Equation
 from mqjax.exact.stability import growth_rate
-from mqjax.lookahead import Lookahead
+from mqjax.lookahead.shape import Lookahead
 
 _MOST_PIECES = 4096
 _RANDOM_STARTS = 8

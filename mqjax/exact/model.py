@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from mqjax import checks
-from mqjax.assembly import assemble
-from mqjax.configs import Resolver
+from mqjax._util import checks
+from mqjax._util.overrides import outranks
+from mqjax._util.refusal import Refusal
+from mqjax.config.build import assemble
+from mqjax.config.resolve import Resolver
+from mqjax.config.settings import single
 from mqjax.envs import FiniteMDP
 from mqjax.features import Table, Tabular
-from mqjax.lookahead import Lookahead
-from mqjax.overrides import outranks
-from mqjax.refusal import Refusal
-from mqjax.settings import single
+from mqjax.lookahead.shape import Lookahead
 from mqjax.sources import Distribution
 from mqjax.training.experiment import Experiment
 

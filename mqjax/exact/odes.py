@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.integrate import solve_ivp
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
 from mqjax.exact.fixed_points import fixed_point
 from mqjax.exact.model import Model, check_eta, dense
 from mqjax.exact.newton import slope
-from mqjax.refusal import Refusal
 
 
 class Comparison(NamedTuple):

@@ -14,9 +14,9 @@ from mqjax.exact.fixed_points import fixed_point
 from mqjax.exact.model import Model
 from mqjax.exact.newton import Equation
 from mqjax.features import Tabular
-from mqjax.lookahead import Lookahead
-from mqjax.q_functions import LinearQ
-from mqjax.targets import build_targets
+from mqjax.lookahead.shape import Lookahead
+from mqjax.lookahead.targets import build_targets
+from mqjax.q.base import LinearQ
 
 Method = Literal["exact", "binned", "sampled"]
 

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from mqjax.arrays import pick
-from mqjax.backend import separately
-from mqjax.draws import Stream
+from mqjax._util.overrides import outranks
+from mqjax._util.refusal import Refusal
+from mqjax._xla.arrays import pick
+from mqjax._xla.backend import separately
+from mqjax._xla.draws import Stream
 from mqjax.envs.base import Observation
-from mqjax.overrides import outranks
-from mqjax.refusal import Refusal
 
 Code: TypeAlias = PyTree
 """φ in whatever compact form its map likes. It does not depend on the weights."""

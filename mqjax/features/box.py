@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
 from mqjax.envs.base import Observation
 from mqjax.features.base import Features
-from mqjax.refusal import Refusal
 
 MAX_FEATURES = 2**24
 

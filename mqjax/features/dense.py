@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mqjax import checks, traces
-from mqjax.backend import Packed, separately
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._xla import traces
+from mqjax._xla.backend import Packed, separately
 from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features.base import Amounts, Features, Weights, spread
-from mqjax.refusal import Refusal
 
 _NARROW = 64  # features up to which the batch, not φ, is the axis to vectorise
 

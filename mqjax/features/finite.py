@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mqjax import checks
-from mqjax.arrays import FEW_ROWS, add_columns, columns, pick, total
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._util.state_numbers import if_in_range, state_number
+from mqjax._xla.arrays import FEW_ROWS, add_columns, columns, pick, total
 from mqjax.features.base import Amounts, Features, Weights, spread
 from mqjax.features.box import MAX_FEATURES
-from mqjax.refusal import Refusal
-from mqjax.state_numbers import if_in_range, state_number
 
 States = Int[Array, "*batch"]
 

@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from mqjax import checks
-from mqjax.arrays import merge_axes
-from mqjax.backend import separately
+from mqjax._util import checks
+from mqjax._xla.arrays import merge_axes
+from mqjax._xla.backend import separately
+from mqjax._xla.trigonometry import sincos
 from mqjax.envs.base import Observation
-from mqjax.envs.trigonometry import sincos
 from mqjax.features.base import Amounts, Code, Weights
 from mqjax.features.box import Coordinates, checked_box
-from mqjax.features.product import Factor, ProductFeatures, outer
+from mqjax.features.factored import Factor, ProductFeatures, outer
 
 Waves = tuple[Factor, Factor]  # sines and cosines
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mqjax import checks
-from mqjax.arrays import total
-from mqjax.backend import separately
+from mqjax._util import checks
+from mqjax._util.spelling import choice
+from mqjax._xla.arrays import total
+from mqjax._xla.backend import separately
 from mqjax.features.box import Coordinates, checked_bins, checked_box
-from mqjax.features.product import Factor, ProductFeatures
-from mqjax.spelling import choice
+from mqjax.features.factored import Factor, ProductFeatures
 
 
 class Gaussian(ProductFeatures):

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 
-from mqjax import checks
+from mqjax._util import checks
 from mqjax.features.box import Coordinates, checked_box
-from mqjax.features.product import Factor, ProductFeatures
+from mqjax.features.factored import Factor, ProductFeatures
 
 
 class Polynomial(ProductFeatures):

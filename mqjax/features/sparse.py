@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mqjax import checks
-from mqjax.arrays import add_columns, columns, merge_axes, sum_over_rows
-from mqjax.backend import separately
+from mqjax._util import checks
+from mqjax._xla.arrays import add_columns, columns, merge_axes, sum_over_rows
+from mqjax._xla.backend import separately
 from mqjax.envs.base import Observation
 from mqjax.features.base import Amounts, Features, Weights
 

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 
-from mqjax import checks
-from mqjax.backend import separately
+from mqjax._util import checks
+from mqjax._xla.backend import separately
 from mqjax.envs.base import Observation
 from mqjax.features.box import Coordinates, OverBox, checked_bins, checked_box
 from mqjax.features.sparse import Active, Sparse

@@ -12,11 +12,11 @@ import equinox as eqx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree, UInt32
 
-from mqjax.draws import Stream
+from mqjax._util.refusal import Refusal
+from mqjax._xla.draws import Stream
 from mqjax.envs.base import Environment, Observation
-from mqjax.experience import Experience
-from mqjax.forest import Outcome
-from mqjax.refusal import Refusal
+from mqjax.envs.experience import Experience
+from mqjax.lookahead.tree import Outcome
 from mqjax.sources import Logged
 
 Knowledge: TypeAlias = PyTree

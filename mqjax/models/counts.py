@@ -9,18 +9,18 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from mqjax import checks
-from mqjax.arrays import add_columns, columns, repeat, sum_over_rows, take
-from mqjax.backend import separately
-from mqjax.draws import Stream, below
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._util.state_numbers import state_number
+from mqjax._xla.arrays import add_columns, columns, repeat, sum_over_rows, take
+from mqjax._xla.backend import separately
+from mqjax._xla.draws import Stream, below
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import Environment, count_observations
-from mqjax.experience import Unsimulated
-from mqjax.forest import Outcome
+from mqjax.envs.experience import Unsimulated
+from mqjax.lookahead.tree import Outcome
 from mqjax.models.base import Model, Steps
-from mqjax.refusal import Refusal
 from mqjax.sources import Logged
-from mqjax.state_numbers import state_number
 
 _ENDED = -1  # the outcome of a step that terminates
 

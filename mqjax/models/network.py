@@ -11,17 +11,17 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from mqjax import checks
-from mqjax.arrays import cast, repeat
-from mqjax.draws import Stream
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._xla.arrays import cast, repeat
+from mqjax._xla.draws import Stream
+from mqjax._xla.products import written_out
 from mqjax.envs.base import Environment, first_state
-from mqjax.experience import Experience
-from mqjax.features.network import over_lanes
-from mqjax.forest import Outcome
-from mqjax.mlp import MLP
+from mqjax.envs.experience import Experience
+from mqjax.lookahead.tree import Outcome
 from mqjax.models.base import Model, Pool, Steps
-from mqjax.products import written_out
-from mqjax.refusal import Refusal
+from mqjax.q.mlp import MLP
+from mqjax.q.network import over_lanes
 
 _BATCH = 64
 _STEPS_PER_UPDATE = 8  # of play

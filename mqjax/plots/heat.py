@@ -9,10 +9,10 @@ from matplotlib.colors import CenteredNorm, Colormap, LogNorm, Normalize
 from matplotlib.offsetbox import AnnotationBbox, TextArea
 
 from mqjax import reports
+from mqjax._util.spelling import choice
 from mqjax.plots import labels
 from mqjax.plots.labels import LABELS
 from mqjax.plots.style import LOGARITHMIC, MOST_INCHES, styled
-from mqjax.spelling import choice
 
 _AXES = ["depth", "breadth"]
 _CELL_WIDTH = 24  # characters

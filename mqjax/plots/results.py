@@ -7,11 +7,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, Formatter, NullLocator, ScalarFormatter
 
-from mqjax import bootstrap, predictions, reports
+from mqjax import reports
+from mqjax._util.spelling import choice
 from mqjax.plots import labels
 from mqjax.plots.labels import LABELS
 from mqjax.plots.style import LOGARITHMIC, look_of, styled, text
-from mqjax.spelling import choice
+from mqjax.reports import exact_limits, intervals
 
 _LIMIT_LOOK: dict[str, Any] = {"linestyle": (0, (1, 2)), "linewidth": 1.2}
 _LOG_RANGE = 1e-12, 1e12
@@ -51,7 +52,7 @@ def learning_curves(
         values = values.transform(np.log10) if logarithmic else values
         mean, spread = values.mean(axis=1, skipna=False), values.std(axis=1, skipna=False)
         ends = (
-            bootstrap.band(values.to_numpy())
+            intervals.band(values.to_numpy())
             if band == "interval"
             else (mean - spread, mean + spread)
         )
@@ -61,7 +62,7 @@ def learning_curves(
         label = labels.of_config(config, varied, values.iloc[-1])
         ax.plot(along, line, linewidth=1.5, label=label, **look)
         ax.fill_between(along, low, high, color=look["color"], alpha=0.15, linewidth=0)
-        limit = predictions.limit(config, metric) if limits else None
+        limit = exact_limits.limit(config, metric) if limits else None
         if limit is not None and (limit or not logarithmic):
             ax.axhline(limit, color=look["color"], **_LIMIT_LOOK)
             schedules.add(config["schedule"].iloc[0])
@@ -90,7 +91,7 @@ def run_means(results: pd.DataFrame, metric: str | None = None, ax: Axes | None 
         seeds = reports.per_seed(config, metric)["run_mean"].clip(-1e38, 1e38)
         offsets = np.linspace(-0.25, 0.25, len(seeds) + 2)[1:-1]
         ax.plot(index + offsets, seeds, "o", color=look_of(index)["color"], alpha=0.5, mew=0, ms=4)
-        value, low, high = bootstrap.mean(seeds)
+        value, low, high = intervals.mean(seeds)
         error = np.maximum([[value - low], [high - value]], 0)
         ax.errorbar(index, value, error, fmt="_", color="black", capsize=3, markersize=16)
         ticks.append(labels.of_config(config, varied, seeds, _TICK_WIDTH))

@@ -10,10 +10,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
+from mqjax._util.refusal import Refusal
 from mqjax.features.box import checked_box
 from mqjax.plots.style import COLOURS, styled, text
-from mqjax.q_functions import QFunction
-from mqjax.refusal import Refusal
+from mqjax.q.base import QFunction
 
 _PIXELS = 200
 _AXES = "observation[0]", "observation[1]"

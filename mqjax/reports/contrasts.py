@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from mqjax.config.settings import Settings
 from mqjax.features.gaussian import default_width
-from mqjax.settings import Settings
 
 
 class Line(NamedTuple):

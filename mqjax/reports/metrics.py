@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from mqjax.refusal import Refusal
-from mqjax.settings import Settings
-from mqjax.spelling import choice
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
+from mqjax.config.settings import Settings
 
 WINDOW = 0.05  # the share of a run over which returns are averaged, as in the paper
 RETURNS = "eval_return", "episode_return"

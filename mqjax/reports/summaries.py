@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mqjax import bootstrap
-from mqjax.refusal import Refusal
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
+from mqjax.reports import intervals
 from mqjax.reports.contrasts import setting_columns, varied_settings
 from mqjax.reports.metrics import STATISTICS, configs_of, metric_by_config, per_seed
 from mqjax.reports.ranking import YARDSTICKS, contests, ranks
-from mqjax.spelling import choice
 
 Baseline = str | Mapping[str, Any] | None
 
@@ -46,8 +46,8 @@ def summarize(results: pd.DataFrame, metric: str | None = None) -> pd.DataFrame:
         row = {column: config[column].iloc[0] for column in _labels(results)}
         row |= {"metric": name, "seeds": len(seeds), "diverged": int(seeds["diverged"].sum())}
         for statistic in STATISTICS:
-            row |= bootstrap.mean(seeds[statistic]).named(statistic)
-            row |= bootstrap.interquartile_mean(seeds[statistic]).named(f"{statistic}_iqm")
+            row |= intervals.mean(seeds[statistic]).named(statistic)
+            row |= intervals.interquartile_mean(seeds[statistic]).named(f"{statistic}_iqm")
         rows.append(row | {"config_id": config_id})
     summary = pd.DataFrame(rows)
     return summary.assign(rank=ranks(summary))
@@ -74,7 +74,7 @@ def compare(
             either = own["diverged"] | other["diverged"]
             row |= {"baseline": base_id, "pairs": len(own), "diverged": int(either.sum())}
             for statistic in STATISTICS:
-                row |= bootstrap.mean(own[statistic] - other[statistic]).named(statistic)
+                row |= intervals.mean(own[statistic] - other[statistic]).named(statistic)
             rows.append(row)
     estimates = [name + end for name in STATISTICS for end in ("", "_low", "_high")]
     return pd.DataFrame(rows, columns=[*labels, "baseline", "pairs", "diverged", *estimates])

@@ -12,10 +12,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._util.sums import Sum
 from mqjax.features.base import PerPair, Weights
-from mqjax.refusal import Refusal
-from mqjax.sums import Sum
 
 Step = Int[Array, ""]
 Rate = ArrayLike | Callable[[Step], ArrayLike]

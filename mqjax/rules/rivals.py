@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
 from mqjax.features.base import Weights
-from mqjax.refusal import Refusal
 from mqjax.rules.base import Batch, Proposal, Rate, Rule, Step, checked_rate, rates_at
 
 

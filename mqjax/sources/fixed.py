@@ -9,15 +9,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mqjax import checks, devices
-from mqjax.arrays import take
-from mqjax.backend import Compiled, Packed
-from mqjax.categorical import Categorical
-from mqjax.draws import Stream, below
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._xla import devices
+from mqjax._xla.arrays import take
+from mqjax._xla.backend import Compiled, Packed
+from mqjax._xla.categorical import Categorical
+from mqjax._xla.draws import Stream, below
 from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
+from mqjax.envs.episodes import episode_limit
 from mqjax.envs.reading import Reading, read
-from mqjax.policies import episode_limit
-from mqjax.refusal import Refusal
 from mqjax.sources.base import Bits, Pairs, Source
 from mqjax.sources.replay import Player, Replay, checked_size
 

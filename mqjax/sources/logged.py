@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from mqjax import checks
-from mqjax.draws import below
+from mqjax._util import checks
+from mqjax._xla.draws import below
 from mqjax.envs.base import Environment, count_observations, first_state
-from mqjax.experience import Experience, Unsimulated
+from mqjax.envs.experience import Experience, Unsimulated
 from mqjax.sources.base import Bits, Pairs, Source
 
 

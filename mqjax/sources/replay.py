@@ -11,15 +11,15 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from mqjax import checks
-from mqjax.arrays import where
-from mqjax.backend import separately
-from mqjax.draws import Stream, below, uniform
+from mqjax._util import checks
+from mqjax._util.sums import Sum
+from mqjax._xla.arrays import where
+from mqjax._xla.backend import separately
+from mqjax._xla.draws import Stream, below, uniform
 from mqjax.envs.base import Environment, State, if_random, simulate
-from mqjax.experience import Experience, record, try_out
-from mqjax.policies import greedy, reset
+from mqjax.envs.episodes import greedy, reset
+from mqjax.envs.experience import Experience, record, try_out
 from mqjax.sources.base import Bits, Pairs, Source
-from mqjax.sums import Sum
 
 MAX_BUFFER = 2**29
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mqjax import checks
-from mqjax.configs import Config, Resolver
-from mqjax.ids import Identifier
-from mqjax.notes import Notes
-from mqjax.refusal import Refusal
-from mqjax.settings import Seeds, Settings, by_name, parse, variants_of
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax.config.ids import Identifier
+from mqjax.config.notes import Notes
+from mqjax.config.resolve import Config, Resolver
+from mqjax.config.settings import Seeds, Settings, by_name, parse, variants_of
 
 MAX_CONFIGS, MAX_ROWS = 10**5, 10**8
 

@@ -13,19 +13,20 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mqjax import checks, devices, units
-from mqjax.assembly import assemble, dials
-from mqjax.draws import Stream
-from mqjax.settings import DIALS
-from mqjax.storage import versions
+from mqjax._util import checks, units
+from mqjax._util.storage import versions
+from mqjax._xla import devices
+from mqjax._xla.draws import Stream
+from mqjax._xla.workers import Slots
+from mqjax.config.build import assemble, dials
+from mqjax.config.settings import DIALS
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs, programs
-from mqjax.training.dials import structure
 from mqjax.training.groups import Group
+from mqjax.training.hyperparameters import structure
 from mqjax.training.runner import state_signature
-from mqjax.workers import Slots
 
 _BYTES_PER_ROW = 450  # of the table of results, while it is put together
 

@@ -13,9 +13,11 @@ import pandas as pd
 from rich import progress as bars
 from rich.console import Console
 
-from mqjax import units, workers
-from mqjax.configs import Config
-from mqjax.storage import versions
+from mqjax._util import units
+from mqjax._util.storage import versions
+from mqjax._xla import workers
+from mqjax._xla.named_arrays import Snapshot
+from mqjax.config.resolve import Config
 from mqjax.sweeps import planning, tables
 from mqjax.sweeps.claims import claim
 from mqjax.sweeps.grid import Grid, expand
@@ -24,7 +26,6 @@ from mqjax.sweeps.store import Store
 from mqjax.sweeps.tables import Runs
 from mqjax.training.groups import precision
 from mqjax.training.runner import Training
-from mqjax.training.snapshots import Snapshot
 
 CHECKPOINT_SECONDS = 20
 _POLL_SECONDS = 0.5

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mqjax import checks, devices, plugins
-from mqjax.assembly import assemble
-from mqjax.ids import Identifier
-from mqjax.refusal import Refusal
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._xla import devices
+from mqjax.config import user_code
+from mqjax.config.build import assemble
+from mqjax.config.ids import Identifier
 from mqjax.sweeps import planning, run, slurm_options, slurm_queue
 from mqjax.sweeps.grid import Grid
 from mqjax.sweeps.planning import Plan
@@ -171,7 +173,7 @@ def _split(grid: Grid, shards: int) -> list[set[RunId]]:
     ]
 
 
-def _users_code(grid: Grid) -> set[plugins.Plugin]:
+def _users_code(grid: Grid) -> set[user_code.Plugin]:
     return {code for config in grid.configs.values() for code in config.users_code}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mqjax.refusal import Refusal
+from mqjax._util.refusal import Refusal
 
 _UNPREFIXED = "name timeout_min mem_gb nodes cpus_per_task gpus_per_node tasks_per_node"
 _UNPREFIXED += " stderr_to_stdout cluster"

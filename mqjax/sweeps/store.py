@@ -18,9 +18,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mqjax import storage
-from mqjax.refusal import Refusal
-from mqjax.storage import Arrays, Header
+from mqjax._util import storage
+from mqjax._util.refusal import Refusal
+from mqjax._util.storage import Arrays, Header
 from mqjax.sweeps import tables
 from mqjax.sweeps.tables import RunId, Runs
 
@@ -213,7 +213,7 @@ def load_weights(out: str | os.PathLike[str]) -> dict[RunId, np.ndarray]:
             if entry.about["format"] == 1 and settings["features"] == "tile":
                 tiled[config_id] = settings, stored.shape[-1]
     if tiled:
-        from mqjax.sweeps import old_tiles  # imports JAX, which reading results does not need
+        from mqjax.sweeps import old_tiles
 
         old_tiles.warn(tiled)
     return weights

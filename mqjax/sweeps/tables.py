@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mqjax.settings import Settings
+from mqjax.config.settings import Settings
 
 RunId = tuple[str, int]  # a config's id, and a seed
 

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mqjax import layout
-from mqjax.arrays import Slices, cast, merge_axes, over, pick
-from mqjax.backend import separately, trace_state
-from mqjax.draws import Stream
+from mqjax._xla import layout
+from mqjax._xla.arrays import Slices, cast, merge_axes, over, pick
+from mqjax._xla.backend import separately, trace_state
+from mqjax._xla.draws import Stream
 from mqjax.envs.base import State, if_random, step_size, widened
-from mqjax.experience import Experience, try_out
+from mqjax.envs.experience import Experience, try_out
 from mqjax.features.base import Code, Features, PerPair, Weights
-from mqjax.forest import Forest, Paths, Targets, stepping
+from mqjax.lookahead.tree import Forest, Paths, Targets, stepping
 from mqjax.models.base import Knowledge
-from mqjax.q_functions import within
+from mqjax.q.base import within
 from mqjax.training.experiment import Experiment
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mqjax import snapshots, traces
+from mqjax._xla import reach, traces
 from mqjax.features.base import PerPair, Weights
-from mqjax.q_functions import TrainableQ, digest_in
+from mqjax.q.base import TrainableQ, digest_in
 from mqjax.rules import Rule
 from mqjax.sources import Replay
 from mqjax.training.experiment import Experiment
@@ -23,14 +23,14 @@ def of_experiment(experiment: Experiment) -> Hashable:
     return (
         digest_in(experiment.env, q),
         of_rule(experiment.rule, q, experiment.batch_size, len(experiment.discount)),
-        snapshots.remembered(_of_schedule, source.epsilon) if isinstance(source, Replay) else None,
+        reach.remembered(_of_schedule, source.epsilon) if isinstance(source, Replay) else None,
     )
 
 
 def of_rule(rule: Rule, q: TrainableQ, batch_size: int, lanes: int) -> str | None:
     """None for a built-in rule. Its numbers, one for each lane, are no part of this."""
     shape = (*q.weights.shape[:-1], *q.features.working_shape, lanes)
-    return snapshots.remembered(_of_rule, rule, shape, batch_size)
+    return reach.remembered(_of_rule, rule, shape, batch_size)
 
 
 class _AnyBatch(NamedTuple):

@@ -8,20 +8,20 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from mqjax import checks
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import Environment, check_interface, replaces_step
 from mqjax.envs.check import refuse_unsound
+from mqjax.envs.episodes import episode_limit, required_limit
+from mqjax.envs.experience import Unsimulated
 from mqjax.envs.precision import for_present_mode
-from mqjax.experience import Unsimulated
-from mqjax.lookahead import Lookahead, Shape
+from mqjax.lookahead.shape import Lookahead, Shape
 from mqjax.models import Model
-from mqjax.policies import episode_limit, required_limit
-from mqjax.q_functions import NetworkQ, TrainableQ
-from mqjax.refusal import Refusal
+from mqjax.q.base import NetworkQ, TrainableQ
 from mqjax.rules import Rule
 from mqjax.sources import Logged, Replay, Source
-from mqjax.spelling import choice
 
 MAX_STEPS = 2_000_000_000  # the step counter is an int32
 BLOCK, MAX_BLOCK, MAX_BATCH = 32, 4096, 2**16

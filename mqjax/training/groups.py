@@ -13,13 +13,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from mqjax import backend, checks, devices, layout, units
-from mqjax.arrays import cast
-from mqjax.backend import Packed
-from mqjax.draws import Stream
+from mqjax._util import checks, units
+from mqjax._util.refusal import Refusal
+from mqjax._xla import backend, devices, layout
+from mqjax._xla.arrays import cast
+from mqjax._xla.backend import Packed
+from mqjax._xla.draws import Stream
 from mqjax.envs import FiniteMDP
-from mqjax.refusal import Refusal
-from mqjax.training import costs, dials, digests, loop
+from mqjax.training import costs, digests, hyperparameters, loop
 from mqjax.training.experiment import Experiment
 from mqjax.training.rounding import needs_compensation
 
@@ -39,7 +40,7 @@ class Group:
         memory: int | None = None,
     ) -> None:
         xp: Any = jnp if backend.is_tracing() else np
-        experiment = experiment.with_dials(dials.stacked(each))
+        experiment = experiment.with_dials(hyperparameters.stacked(each))
         self._compensated = needs_compensation(
             experiment.rule, experiment.discount, experiment.steps, experiment.dtype
         )
@@ -53,7 +54,9 @@ class Group:
         self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
         self._dials = Packed.of(self.experiment.dials())
         pairs = zip(*map(jax.tree.leaves, (each[0], self.experiment.dials())), strict=True)
-        self._by_lane = [dials.is_number(own) for own, kept in pairs if eqx.is_array(kept)]
+        self._by_lane = [
+            hyperparameters.is_number(own) for own, kept in pairs if eqx.is_array(kept)
+        ]
         self._on_device: dict[Any, Packed] = {}
         self.paces: dict[tuple[Any, int], float] = {}  # steps a second, by device and lanes
 

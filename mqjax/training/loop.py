@@ -13,16 +13,16 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PyTree
 
-from mqjax.arrays import Slices, over, where
-from mqjax.backend import as_kernel
-from mqjax.draws import Stream
+from mqjax._util.state_numbers import state_number
+from mqjax._xla.arrays import Slices, over, where
+from mqjax._xla.backend import as_kernel
+from mqjax._xla.draws import Stream
 from mqjax.envs.base import State, count_observations
 from mqjax.envs.reading import read
 from mqjax.features.base import Weights
 from mqjax.models.base import Steps
 from mqjax.sources import Logged, Replay
 from mqjax.sources.replay import Player
-from mqjax.state_numbers import state_number
 from mqjax.training import batches, metrics, modelling
 from mqjax.training.experiment import Experiment
 from mqjax.training.metrics import QTable, Tally

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mqjax.arrays import max_over_rows
-from mqjax.draws import Stream
+from mqjax._util.sums import Sum
+from mqjax._xla.arrays import max_over_rows
+from mqjax._xla.draws import Stream
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import State
+from mqjax.envs.episodes import greedy_returns, required_limit
 from mqjax.features.base import Weights
-from mqjax.policies import greedy_returns, required_limit
-from mqjax.sums import Sum
 from mqjax.training.batches import Batch, action_values, encode
 from mqjax.training.experiment import Experiment
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mqjax.arrays import merge_axes, where
-from mqjax.draws import Stream, below
+from mqjax._xla.arrays import merge_axes, where
+from mqjax._xla.draws import Stream, below
 from mqjax.models.base import ERRORS, Knowledge, Model, Pool, Steps
 from mqjax.sources import Replay
 from mqjax.training.experiment import Experiment

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from mqjax import workers
-from mqjax.backend import Compiled, Packed
+from mqjax._xla import workers
+from mqjax._xla.backend import Compiled, Packed
 from mqjax.training import loop
 from mqjax.training.groups import Own, joined
 

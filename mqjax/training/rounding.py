@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mqjax import checks
+from mqjax._util import checks
 from mqjax.rules import Rule
 
 # Rounding can take up to 0.6% of a step that changes a weight by this share of its size.

@@ -13,18 +13,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mqjax import backend, checks, devices, workers
-from mqjax.arrays import as_jax, cast
-from mqjax.draws import Stream, as_keys
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._util.state_numbers import out_of_range
+from mqjax._xla import backend, devices, workers
+from mqjax._xla.arrays import as_jax, cast
+from mqjax._xla.draws import Stream, as_keys
+from mqjax._xla.named_arrays import Signature, Snapshot, arrays_of, signature_of, with_arrays
 from mqjax.envs.base import count_observations
-from mqjax.q_functions import TrainableQ
-from mqjax.refusal import Refusal
-from mqjax.state_numbers import out_of_range
+from mqjax.q.base import TrainableQ
 from mqjax.training import loop
 from mqjax.training.experiment import Experiment
 from mqjax.training.groups import Group, precision
 from mqjax.training.programs import compile_side_by_side, program_for
-from mqjax.training.snapshots import Signature, Snapshot, arrays_of, signature_of, with_arrays
 
 _PIECE_SECONDS = 0.5  # signals, progress and checkpoints come only between compiled calls
 

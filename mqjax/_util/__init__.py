@@ -1,0 +1,1 @@
+"""Checks of input, spelling, units and files. Nothing here knows of reinforcement learning."""

@@ -1,0 +1,96 @@
+"""Counter-based random numbers: a draw is a function of its seed and its address.
+
+A `Stream` is a batch of Threefry keys kept as two arrays of words. `fork` equals
+`jax.random.fold_in`, which on CPU compiles to a loop that nothing fuses with; written out
+here it is elementwise, broadcasts like arithmetic, and is several times faster.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from mqjax._util.refusal import Refusal
+from mqjax._xla.backend import is_key, separately
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+class Stream(NamedTuple):
+    """Once forked, each word is 32 uniformly random bits."""
+
+    first: UInt32[Array, "*batch"]
+    second: UInt32[Array, "*batch"]
+
+    @classmethod
+    def from_keys(cls, keys: PRNGKeyArray) -> "Stream":
+        words = jax.random.key_data(keys)
+        if words.shape[-1] != 2:  # another generator than Threefry
+            draw = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))
+            words = draw(keys.ravel()).reshape(*keys.shape, 2)
+        return cls(words[..., 0], words[..., 1])
+
+    @classmethod
+    def from_seeds(cls, seeds: Any) -> "Stream":
+        """The streams of `jax.random.key(seed)`, for uint32 seeds."""
+        return cls(0 * seeds, seeds)
+
+    def keys(self) -> PRNGKeyArray:
+        return jax.random.wrap_key_data(jnp.stack(self, -1), impl="threefry2x32")
+
+    def fork(self, address: ArrayLike) -> "Stream":
+        """An independent stream for each address, broadcast against this batch."""
+        counter = jnp.asarray(address).astype(jnp.uint32)
+        # A call for each word, so that one which nobody reads costs nothing.
+        word = partial(separately, _threefry, self, counter, everywhere=True)
+        return Stream(word(0), word(1))
+
+
+@partial(jax.jit, static_argnums=2)
+def _threefry(key: Stream, counter: UInt32[Array, "*batch"], word: int) -> UInt32[Array, "*batch"]:
+    """One word of Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
+    schedule = key.first, key.second, key.first ^ key.second ^ _PARITY
+    x, y = key.first, counter + key.second
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            x = x + y
+            y = x ^ (y << rotation | y >> (32 - rotation))
+        x, y = x + schedule[group % 3], y + schedule[(group + 1) % 3] + group
+    return (x, y)[word]
+
+
+def uniform(bits: UInt32[Array, "*batch"], dtype: DTypeLike) -> Float[Array, "*batch"]:
+    """A number in [0, 1) that is the same in float32 and float64."""
+    return (bits >> 8).astype(jnp.int32).astype(dtype) * 2.0**-24
+
+
+def uniforms(key: PRNGKeyArray, count: int, low: float, high: float) -> list[Float[Array, ""]]:
+    """Independent numbers in [low, high), as separate scalars: under `vmap`, one array each."""
+    stream = Stream.from_keys(key)
+    words = [word for address in range(-(-count // 2)) for word in stream.fork(address)]
+    return [low + (high - low) * uniform(word, float) for word in words[:count]]
+
+
+def below(bits: UInt32[Array, "*batch"], limit: ArrayLike) -> Int[Array, "*batch"]:
+    """An integer in [0, limit), uniform to one part in 2³² / limit."""
+    return (bits % jnp.asarray(limit).astype(jnp.uint32)).astype(jnp.int32)
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    if (key := as_keys(key)).shape != ():
+        raise Refusal(f"key has shape {list(key.shape)}. Pass one key, or use jax.vmap.")
+    return key
+
+
+def as_keys(key: Any) -> PRNGKeyArray:
+    """Accept both typed keys and the raw ones of `jax.random.PRNGKey`."""
+    dtype = getattr(key, "dtype", None)
+    if is_key(key):
+        return key
+    if dtype == jnp.uint32 and jnp.shape(key)[-1:] == (2,):
+        return jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
+    raise Refusal(f"key={key!r} is not a random key. Make one with jax.random.key(seed).")

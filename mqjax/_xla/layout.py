@@ -1,0 +1,96 @@
+"""How much work goes side by side, by backend. These sizes set speed and memory, never a draw."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mqjax._xla import backend, devices
+
+_VECTOR = 16  # float32 lanes in the widest CPU registers
+_CPU_LANES = 64  # runs in one call; more spill out of the cache
+_CPU_LEAVES = 8192  # leaves in flight that a core's second cache holds
+_CPU_CHUNK_LEAVES = 1024  # and its first
+_WORTH_A_THREAD = 2**15  # leaves whose targets take longer than waking another core
+_LONG_STEP = 400  # operations; Acrobot has about 750, and CartPole 75
+_DEVICE_LEAVES = 2**21  # enough to fill an accelerator
+_DEVICE_NUMBERS = 2**26  # in those leaves, which keeps a call to a few GiB
+
+
+class Layout(NamedTuple):
+    lanes: int  # runs, or roots, in one compiled call
+    room: int  # leaves that the call may hold at once
+
+
+def for_runs(
+    runs: int, leaves: int, wide: bool, *, run_bytes: int, leaf_bytes: int, budget: int
+) -> Layout:
+    """Lay out runs with `leaves` leaves per step, in calls that each keep within `budget` bytes."""
+    room = min(_CPU_LEAVES if backend.on_cpu() else _DEVICE_LEAVES, budget // 4 // leaf_bytes)
+    most = min(room // leaves, (budget - room * leaf_bytes) // run_bytes)
+    share = math.ceil(runs / len(devices.slots()))
+    if not backend.on_cpu():
+        return Layout(_even(share, most), max(room, 1))
+    return Layout(1 if wide else _vectorised(share, min(most, _CPU_LANES), leaves), max(room, 1))
+
+
+def grows_ahead(lanes: int) -> bool:
+    """Whether a block's trees should grow at once: yes, if one step's cannot fill the hardware."""
+    return lanes < _VECTOR or not backend.on_cpu()
+
+
+def grows_in_a_loop(roots: int, operations: int, numbers: int) -> bool:
+    """Whether to compile a step of so many operations once, in place of once per level.
+
+    That copies the `numbers` of every state twice more, which only a long step hides.
+    """
+    return backend.on_cpu() and roots >= _VECTOR and operations >= max(_LONG_STEP, 100 * numbers)
+
+
+def for_roots(
+    roots: int, leaves: int, evaluations: int, wide: bool, numbers: Callable[[], int]
+) -> tuple[int, Layout]:
+    """Cut a batch of trees into a number of shares, one per core, and those into chunks."""
+    if not backend.on_cpu():
+        room = _room(numbers())
+        return 1, Layout(_even(roots, room // leaves), room)
+    work = roots * evaluations * (_VECTOR if wide else 1)
+    worth = min(roots, work // _WORTH_A_THREAD)
+    shares = min(len(devices.slots()), worth) if worth > 1 else 1
+    if wide:
+        most, room = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
+    else:  # small trees fill the first cache; deep ones still want a few vectors of roots
+        most = max(_CPU_CHUNK_LEAVES // leaves, min(_CPU_LANES, _CPU_LEAVES // leaves))
+        room = _CPU_LEAVES
+    return shares, Layout(_vectorised(math.ceil(roots / shares), most, leaves), room)
+
+
+def leaves_each(roots: int, numbers: int) -> int:
+    """The most that each of so many trees may hold, when they all grow in one call."""
+    return max(_room(numbers) // roots, 1)
+
+
+def runs_at_once(runs: int, leaves: int, numbers: int) -> int | None:
+    """To evaluate, with `leaves` each. On CPU one run's episodes fill the vectors."""
+    return None if backend.on_cpu() else _even(runs, _room(numbers) // leaves)
+
+
+def _room(numbers: int) -> int:
+    """For leaves that take up so many numbers each."""
+    if backend.on_cpu():
+        return _CPU_LEAVES
+    return max(min(_DEVICE_LEAVES, _DEVICE_NUMBERS // numbers), 1)
+
+
+def _even(items: int, most: int) -> int:
+    """The size of the fewest equal groups of at most `most` items, and at least 1."""
+    groups = math.ceil(items / max(most, 1))
+    return math.ceil(items / groups) if groups else 1
+
+
+def _vectorised(items: int, most: int, leaves: int) -> int:
+    """Even groups of whole vectors; or of one item, if few fit and its leaves can fill a vector."""
+    most = most - most % _VECTOR if most >= _VECTOR else 1 << max(most, 1).bit_length() - 1
+    lanes = _even(items, most)
+    if lanes >= _VECTOR:
+        return _VECTOR * math.ceil(lanes / _VECTOR)
+    return 1 if leaves >= 2 * _VECTOR else 1 << (lanes - 1).bit_length()

@@ -1,0 +1,76 @@
+"""Other people's JAX code, read as a jaxpr: to speed it up, and to prove things about it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jaxtyping import Array, PyTree
+
+from mqjax._xla import traces
+from mqjax._xla.jaxprs import interpret, unchanged
+from mqjax._xla.trigonometry import sincos, within_a_turn
+
+# Up to here, selecting over a whole array beats a scatter, which also splits the kernel.
+_FEW_ELEMENTS = 1024
+
+
+class Program:
+    """`function`, traced once. It computes in the dtypes of that trace, in either JAX mode."""
+
+    def __init__(self, function: Callable[..., Any], *examples: PyTree) -> None:
+        self._jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+        self._examples = examples
+        self.run = jax.jit(self._run)
+
+    def _run(self, *arguments: PyTree) -> PyTree:
+        inputs = jax.tree.map(_converted, arguments, self._examples)
+        results = interpret(self._jaxpr, jax.tree.leaves(inputs), _compute)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
+
+    def formulas(self, first: str = "") -> tuple[Any, ...]:
+        """A digest of how each array of the result follows from the arguments.
+
+        Arrays with equal digests are equal. `first` is a name for the first argument: an array
+        ignores that argument if its digest is the same under two names.
+        """
+        names = [first, *map(str, range(1, len(self._jaxpr.in_avals)))]
+        return tuple(traces.formulas(self._jaxpr, names))
+
+
+def _converted(value: Any, example: Any) -> Any:
+    return value if value.dtype == example.dtype else value.astype(example.dtype)
+
+
+def _sets_one_window(equation: core.JaxprEqn) -> bool:
+    array, place, _ = (cast(Any, atom.aval) for atom in equation.invars)
+    drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    return drops and place.ndim == 1 and array.size <= _FEW_ELEMENTS
+
+
+def _with_window(array: Array, place: Array, window: Array, axes: Any) -> Array:
+    """That scatter as a select. A window that would stick out is dropped."""
+    starts = dict(zip(axes.scatter_dims_to_operand_dims, place, strict=True))
+    window, inside = jnp.expand_dims(window, axes.inserted_window_dims), jnp.array(True)
+    for axis, (size, width) in enumerate(zip(array.shape, window.shape, strict=True)):
+        if axis not in starts and width == size:
+            continue
+        start = starts.get(axis, 0)
+        offset = lax.broadcasted_iota(place.dtype, array.shape, axis) - start
+        inside &= (offset >= 0) & (offset < width) & (start >= 0) & (start <= size - width)
+        if width > 1:
+            window = jnp.take(window, jnp.arange(size) - start, axis, mode="clip")
+    return jnp.where(inside, window, array)
+
+
+def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    """One operation, in a form that XLA vectorises if there is one."""
+    primitive = equation.primitive
+    if primitive.name in ("sin", "cos"):
+        return [sincos(within_a_turn(jnp.asarray(operands[0])))[primitive.name == "cos"]]
+    if primitive.name == "scatter" and _sets_one_window(equation):
+        array, place, window = map(jnp.asarray, operands)
+        return [_with_window(array, place, window, equation.params["dimension_numbers"])]
+    return unchanged(equation, operands)

@@ -1,0 +1,1 @@
+"""From flat settings to an experiment: `settings`, then `resolve`, then `build`."""

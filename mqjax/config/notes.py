@@ -1,0 +1,70 @@
+"""What a user should know before training: what has no effect, and what was assumed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mqjax.config.problems import Problem
+from mqjax.config.problems.data import Data
+from mqjax.config.resolve import Config
+from mqjax.config.settings import Settings
+from mqjax.envs.reading import FORESEEN, read
+
+_WHEN = dict.fromkeys(("breadth", "estimator"), "from depth 2, in a random environment")
+_WHEN["beam"] = "where the tree is wider than it"
+
+
+class Notes:
+    """Gathers them over the configs of a sweep, and says each once."""
+
+    def __init__(self) -> None:
+        self._idle: dict[str, list[bool]] = {}
+        self._others: dict[str, None] = {}
+        self._seen: set[tuple[Problem, Data | None]] = set()
+
+    def add(self, asked: Settings, config: Config) -> None:
+        settings = config.settings
+        for name in sorted(asked.model_fields_set - {"problem", "env_params", "log_points"}):
+            changed = getattr(settings, name) != getattr(asked, name)
+            self._idle.setdefault(name, []).append(changed)
+        if settings.rule == "regularized-target" and not settings.eta:
+            self.say(
+                "regularized-target with eta=0 is a plain moving average of the weights, and can "
+                "diverge. The published rule needs eta above 0."
+            )
+        logs = config.data if settings.source == "logged" else None
+        if (config.problem, logs) not in self._seen:
+            self._seen.add((config.problem, logs))
+            for note in *config.problem.assumptions, *_of_env(config), *_of_logs(logs):
+                self.say(f"{settings.problem}: {note}")
+
+    def say(self, note: str) -> None:
+        self._others[note] = None
+
+    def __iter__(self) -> Iterator[str]:
+        for name, idle in self._idle.items():
+            if any(idle):
+                where, those = ("here", "") if all(idle) else ("in some settings", " in those")
+                why = f" (it matters only {_WHEN[name]})" if name in _WHEN else ""
+                yield f"{name} has no effect {where}{why}, so it is not swept{those}."
+        yield from self._others
+
+
+def _of_env(config: Config) -> Iterator[str]:
+    """A tree in such an environment is refused, but depth 1 has none."""
+    if (reading := read(config.problem.env)) and reading.is_foreseeable:
+        yield FORESEEN
+
+
+def _of_logs(data: Data | None) -> Iterator[str]:
+    if data is None or data.logs is None or data.logs.experience.observation.dtype.kind != "i":
+        return
+    (before, _, after, ended), actions = data.logs.experience, data.logs.actions
+    reached, count = np.unique(after[~ended]), actions.max() + 1
+    logged = np.unique([before, actions], axis=1)[0]
+    if missing := len(reached) * count - np.isin(logged, reached).sum():
+        yield (
+            f"the logs lack {missing:,} of the {len(reached) * count:,} pairs of the states that "
+            "they lead to. Those take part in each max untrained; with tabular features, a low "
+            "initial_weights keeps them from winning it."
+        )

@@ -1,0 +1,56 @@
+"""From the setting `problem` to an environment with its defaults."""
+
+import dataclasses
+from typing import Any
+
+from mqjax import envs
+from mqjax._util.parameters import read_table, table_text, typed_like
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
+from mqjax.config import user_code
+from mqjax.config.problems import builtin, files
+from mqjax.config.problems.base import Problem
+from mqjax.config.settings import Settings, by_name, is_code, is_mdp_file, parse
+from mqjax.envs.base import check_interface
+from mqjax.envs.registry import read_parameters
+
+__all__ = ["Problem", "find"]
+
+
+def find(name: str, env_params: str | None = None) -> tuple[str, str | None, Problem]:
+    """The problem that `name` stands for, after its name and parameters as results show them."""
+    parameters = read_table(env_params)
+    if is_code(name):
+        code = user_code.load("problem", name)
+        parameters = typed_like(code.kinds, parameters)
+        return name, table_text(parameters), _users(code, parameters)
+    if not is_mdp_file(name):
+        # Only gymnax and gymnasium know their ids, and they are slow to import.
+        own = [*builtin.BY_NAME, *builtin.IDS, *builtin.DEFAULTS_BY_ID]
+        known = own if name.strip().lower() in map(str.lower, own) else [*own, *envs.ids()]
+        name = choice("problem", name, known, ", an MDP or NPZ file, or module:function")
+        if (env_id := builtin.IDS.get(name, name)) not in builtin.BY_NAME:
+            parameters = read_parameters(env_id, parameters)
+            return name, table_text(parameters), builtin.by_id(env_id, parameters)
+    if parameters:
+        raise Refusal(f"env_params={env_params!r}: problem={name!r} takes none. Leave them out.")
+    return name, None, files.read_problem(name) if is_mdp_file(name) else builtin.BY_NAME[name]()
+
+
+def _users(code: user_code.Plugin, parameters: dict[str, Any]) -> Problem:
+    """From a function or class that makes an environment, gymnax's pair, or a `Problem`."""
+    made = code.call_with(parameters)
+    problem = made if isinstance(made, Problem) else Problem(made)
+    env = problem.env
+    if type(env) is tuple or hasattr(env, "step_env"):
+        env = envs.Gymnax(*env if type(env) is tuple else [env])
+    check_interface(env)
+    given = parse(Settings, by_name(problem.defaults) | {"problem": code.name})
+    return dataclasses.replace(
+        problem,
+        env=env,
+        defaults=given.model_dump(exclude_unset=True),
+        identity=repr((code.attribute, parameters, problem.identity)),
+        code=code,
+        assumptions=env.assumptions if isinstance(env, envs.FiniteMDP) else (),
+    )

@@ -1,0 +1,272 @@
+"""The one flat vocabulary of settings, and how people may write their values.
+
+Ranges are checked by the parts that the settings build; see `assembly`.
+"""
+
+import os
+import sys
+import tomllib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from mqjax._util.parameters import table_text
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
+from mqjax.config import catalog
+
+
+def _number(value: Any) -> Any:
+    """Read "1e6" and NumPy's scalars as numbers, -0.0 as 0, and True as nothing of the kind."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, bool):
+        raise Refusal("not a number")
+    return float(value) + 0 if isinstance(value, str | float) else value
+
+
+def read_ranges(value: str) -> tuple[list[float], ...]:
+    """The lows and the highs of "low:high low:high …"."""
+    try:
+        low, high = zip(*(map(float, part.split(":")) for part in value.split()), strict=True)
+    except ValueError:
+        raise Refusal(
+            f"ranges={value!r} is not readable. Write low:high for each element of the "
+            "observation, in one text with spaces between them: '-1.2:0.6 -0.07:0.07'."
+        ) from None
+    return list(low), list(high)
+
+
+def _ranges_text(value: Any) -> str:
+    return " ".join(f"{low!r}:{high!r}" for low, high in zip(*read_ranges(str(value)), strict=True))
+
+
+def _name_text(name: str, value: Any) -> str:
+    """A path as text, and a function or class as module:name."""
+    if hasattr(value, "__qualname__"):
+        place = f"{value.__module__}:{value.__qualname__}"
+        if getattr(sys.modules.get(value.__module__), value.__qualname__, value) is not value:
+            raise Refusal(
+                f"{name}={value!r} is not what {place} names now: that was redefined, reloaded or "
+                "wrapped. A setting is a name, so give it one of its own, or import it again."
+            )
+        return {at: own for own, at in (catalog.RULES | catalog.FEATURES).items()}.get(place, place)
+    if not isinstance(value, str | os.PathLike | int | float):
+        raise Refusal(
+            f"{name} is a {type(value).__name__}, but a setting is a name. Give the class or "
+            "function that makes it, or pass the object itself to mq.Experiment."
+        )
+    return str(value)
+
+
+_AS_TEXT: dict[str, Any] = {"env_params": table_text, "ranges": _ranges_text}
+_AS_TEXT |= {name: partial(_name_text, name) for name in ("problem", "features", "rule", "data")}
+
+Count = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+
+CHOICES = {
+    "rule": tuple(catalog.RULES),
+    "schedule": ("constant", "decaying"),
+    "optimizer": ("sgd", "adam", "rmsprop", "adagrad"),
+    "features": tuple(catalog.FEATURES),
+    "feature_scale": ("raw", "unit"),
+    "source": ("distribution", "buffer", "replay", "logged"),
+    "norm": ("euclidean", "sum"),
+    "estimator": ("mean", "double"),
+    "model": ("simulator", "learned"),
+    "dtype": ("float32", "float64"),
+}
+
+
+class Settings(BaseModel):
+    """One run's settings. None stands for the problem's default, or for "has no effect"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    problem: str = Field(
+        description="a name such as star or cartpole, a gymnax or toy-text id, an MDP file, "
+        "logged transitions, or module:function"
+    )
+    env_params: str | None = Field(None, description="the environment's parameters, as a table")
+    depth: Count = Field(1, description="n, the steps from the root to a leaf")
+    breadth: Count = Field(1, description="m, the draws of each action at each node")
+    beam: Count | None = Field(None, description="k, the nodes kept per level, or actions per node")
+    estimator: str = Field("mean", description="how a node's best action is valued")
+    model: str = Field("simulator", description="what grows the tree below its root")
+    model_units: Count | None = Field(None, description="the width of a learned model's network")
+    model_rate: Real | None = Field(None, description="the step size of a learned model's network")
+    model_updates: Count | None = Field(None, description="the updates that fit a model to logs")
+    rule: str = Field("q-learning", description="how the weights move, or module:Class")
+    eta: Real = Field(0.0, description="η, the weight decay of Regularized Q-learning")
+    learning_rate: Real | None = Field(None, description="α, the step size")
+    second_rate: Real | None = Field(
+        None, description="β, the step size of a rule's second weights"
+    )
+    target_period: Count | None = Field(
+        None, description="the steps between copies of a target network"
+    )
+    clip: Real | None = Field(None, description="the bound on q at a target's leaves")
+    inner_radius: Real | None = Field(
+        None, description="the ball for the w that a regularized target follows"
+    )
+    outer_radius: Real | None = Field(
+        None, description="the ball for a regularized target's weights"
+    )
+    schedule: str = Field("constant", description="α, or α / (1 + t / decay_steps)")
+    decay_steps: Real | None = Field(None, description="the steps in which a decaying α halves")
+    optimizer: str = Field("sgd", description="the plain step, or an optax optimiser")
+    discount: Real | None = Field(None, description="γ, at least 0 and below 1")
+    steps: Count | None = Field(None, description="the number of updates")
+    batch_size: Count = Field(1, description="the pairs averaged in one update")
+    features: str | None = Field(None, description="the feature map, or module:function")
+    feature_scale: str = Field(
+        "raw", description="a table of features as given, or with max |φ| = 1"
+    )
+    bins: Count | None = Field(None, description="a grid's cells per dimension")
+    width: Real | None = Field(None, description="a Gaussian's standard deviation, in cells")
+    norm: str = Field("euclidean", description="which length of a Gaussian φ is 1")
+    tilings: Count | None = Field(None, description="the grids of a tile coding")
+    order: Count | None = Field(None, description="the highest frequency or power per dimension")
+    hidden_units: Count | None = Field(None, description="the width of a network")
+    hidden_layers: Count | None = Field(None, description="the hidden layers of a network")
+    ranges: str | None = Field(None, description="what features cover, as 'low:high low:high'")
+    initial_weights: Real | None = Field(None, description="the value at which all weights start")
+    source: str | None = Field(None, description="where training pairs come from")
+    data: str | None = Field(None, description="an NPZ file of states and actions, or of logs")
+    buffer_size: Count | None = Field(None, description="the pairs that a buffer holds")
+    epsilon_start: Real | None = Field(None, description="ε at the first step")
+    epsilon_end: Real | None = Field(None, description="ε after its fall")
+    epsilon_fraction: Real | None = Field(None, description="the share of the run in which ε falls")
+    block: Count | None = Field(
+        None, description="the steps between refreshes of replay and of a learned model"
+    )
+    time_limit: Count | None = Field(None, description="the steps at which an episode is cut")
+    eval_episodes: Count | None = Field(None, description="greedy episodes for each row of results")
+    log_points: Count = Field(100, description="the rows of results per run")
+    dtype: str = Field("float32", description="the precision of the arithmetic")
+
+
+class Seeds(BaseModel):
+    """The runs of each setting in a sweep."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    seeds: Count = Field(5, description="the number of runs of each setting")
+    first_seed: Count = Field(0, description="the seed of the first run")
+
+
+NAMES = (*Settings.model_fields, *Seeds.model_fields)
+
+# Settings that reach only `Experiment.dials`. Runs that differ in no others share one compilation,
+# if `training.dials` finds that their parts hold these as traced numbers.
+DIALS = frozenset(
+    {"eta", "learning_rate", "decay_steps", "discount"}
+    | {"second_rate", "target_period", "clip"}
+    | {"epsilon_start", "epsilon_end", "epsilon_fraction"}
+)
+
+
+def by_name(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """Spell the keys as they are declared, and refuse unknown or repeated ones."""
+    if not isinstance(values, Mapping):
+        raise Refusal(f"settings={values!r} is not a table. Use one such as {{'depth': 4}}.")
+    named: dict[str, Any] = {}
+    for key, value in values.items():
+        name = choice("setting", str(key).replace("-", "_"), NAMES + others)
+        if name in named:
+            raise Refusal(f"{name} is given twice: {named[name]!r} and {value!r}. Keep one.")
+        named[name] = value
+    return named
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a sweep's TOML file. Files and modules that it names are looked for beside it."""
+    file = Path(path).expanduser()
+    try:
+        top = by_name(tomllib.loads(file.read_text("utf-8-sig")), "variants")
+    except OSError as error:
+        raise Refusal(f"{file} cannot be read ({error.strerror}). Name a TOML file.") from None
+    except UnicodeDecodeError:
+        raise Refusal(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise Refusal(
+            f"{file} is not valid TOML: {error}. "
+            'Write lines such as problem = "star" or depth = [1, 2], and 0.5 for a half.'
+        ) from None
+
+    def beside(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [beside(name, one) for one in value]
+        if name == "data" or (name == "problem" and is_mdp_file(value)):
+            return str(file.parent / Path(str(value)).expanduser())
+        module, _, attribute = str(value).rpartition(":")
+        source = file.parent / f"{module.removesuffix('.py')}.py"
+        is_local = name in ("problem", "features", "rule") and source.is_file()
+        return f"{source}:{attribute}" if is_local else value
+
+    def located(table: dict[str, Any]) -> dict[str, Any]:
+        return {name: beside(name, value) for name, value in table.items()}
+
+    return located(top) | {"variants": list(map(located, variants_of(top)))}
+
+
+def variants_of(top: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The tables to lay over the top level, in turn: one empty one if there are none."""
+    variants = top.get("variants") or [{}]
+    if not isinstance(variants, list | tuple):
+        raise Refusal(f"variants={variants!r} is not a list of tables. In TOML, use [[variants]].")
+    tables = list(map(by_name, variants))
+    for name, value in (item for table in tables for item in table.items()):
+        if name in Seeds.model_fields:
+            raise Refusal(
+                f"{name}={value!r} is inside a variant. Move it to the top level, above every "
+                "[[variants]]: all settings run on the same seeds."
+            )
+    return tables
+
+
+def single(settings: Mapping[str, Any]) -> Settings:
+    """The one config of a sweep's settings. Its seeds play no part."""
+    top = by_name(settings, "variants")
+    first, *others = variants_of(top)
+    values = {name: top[name] for name in top if name != "variants"} | first
+    axes = {
+        name: value for name, value in values.items() if isinstance(value, list | tuple | range)
+    }
+    for name, axis in ({"variants": [first, *others]} | axes).items():
+        if len(axis) != 1:
+            raise Refusal(
+                f"{name}={axis!r} asks for several runs. Use mq.sweep, or give mq.experiment "
+                "single values and mq.train a batch of keys."
+            )
+    return parse(Settings, values | {name: axis[0] for name, axis in axes.items()})
+
+
+def is_mdp_file(problem: object) -> bool:
+    return str(problem).lower().endswith((".json", ".npz"))
+
+
+def is_code(name: object) -> bool:
+    return ":" in str(name) and not is_mdp_file(name)
+
+
+def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
+    """Fill `model` from those of `values` that are its own."""
+    own = {name: values[name] for name in model.model_fields if values.get(name) is not None}
+    own |= {name: _AS_TEXT[name](own[name]) for name in own.keys() & _AS_TEXT}
+    for name in own.keys() & CHOICES:
+        takes_code = name in ("features", "rule")
+        if not (takes_code and is_code(own[name])):
+            own[name] = choice(name, own[name], CHOICES[name], ", or module:name" * takes_code)
+    try:
+        return model(**own)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+    if name not in own:
+        raise Refusal(f"{name} is missing. Name one, such as 'star' or 'cartpole'.")
+    field = model.model_fields[name]
+    kind = "a whole number" if "int" in str(field.annotation) else "a finite number"
+    raise Refusal(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")

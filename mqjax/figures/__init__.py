@@ -1,1 +1,0 @@
-"""The finished figures that the commands save, put together from `plots`."""

@@ -1,0 +1,1 @@
+"""The tree of multi Q-learning. Start with `tree`, which is the paper's recursion."""

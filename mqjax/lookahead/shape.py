@@ -1,0 +1,115 @@
+"""The shape of the lookahead tree of multi Q-learning (Carvalho, Santos, Melo; arXiv:2309.16819).
+
+    τ_n(s, a) = r                                                 if the step terminates
+              = r + γ max_a' q(s', a')                            if n = 1
+              = r + γ max_a' mean of m draws of τ_{n-1}(s', a')   otherwise
+
+`forest` grows and values such trees.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
+from mqjax._util.spelling import choice
+from mqjax.envs.base import is_deterministic
+
+MAX_CALLS = 2**32 - 1  # a node's number is a uint32
+MAX_DEPTH, MAX_FAN = 128, 2**22
+
+
+class Shape(NamedTuple):
+    """A lookahead as it works out in one environment, without whatever would change nothing."""
+
+    depth: int
+    actions: int  # tried at each node; the best by q, if that is fewer than there are
+    draws: int  # of each of those
+    double: bool  # whether as many again value the action that these choose
+    beam: int | None  # nodes kept at each level of a deterministic tree
+    prunes: bool  # in either way, so that growing the tree needs q
+
+    @property
+    def fan(self) -> int:
+        """Children per node."""
+        return self.actions * self.draws * (1 + self.double)
+
+    @property
+    def full_levels(self) -> int:
+        """Those that grow before a beam sets in."""
+        fits = (self.beam is None or self.fan**level <= self.beam for level in range(self.depth))
+        return sum(fits)
+
+    @property
+    def leaves(self) -> int:
+        return self.fan ** (self.depth - 1) if self.beam is None else self.beam * self.fan
+
+    @property
+    def nodes(self) -> int:
+        """Dead or alive. Each is one call of the simulator."""
+        full = self.full_levels
+        return sum(self.fan**level for level in range(full)) + (self.depth - full) * self.leaves
+
+    @property
+    def evaluations(self) -> int:
+        """Roughly, of q."""
+        return self.nodes if self.prunes else self.leaves
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Lookahead:
+    """A tree with `depth` steps from root to leaf, and `breadth` draws of every action below it.
+
+    Args:
+        beam: in a deterministic model, keep this many nodes per level, ranked by return so far
+            plus discounted q. In a random one, where choosing among outcomes would be optimistic,
+            try this many actions per node, ranked by q.
+        estimator: "mean" takes the best mean. "double" chooses each action with `breadth` draws
+            and values it with as many fresh ones.
+    """
+
+    depth: int = 1
+    breadth: int = 1
+    beam: int | None = None
+    estimator: str = "mean"
+
+    def __post_init__(self) -> None:
+        fix = "Use depth=1 for ordinary Q-learning, or 2 or more to look ahead."
+        depth = checks.count("depth", self.depth, fix, most=MAX_DEPTH)
+        fix = "Use breadth=1 for one draw of each action, or more to reduce the bias."
+        breadth = checks.count("breadth", self.breadth, fix)
+        fix = "Use the number of nodes to keep, or leave it out for the full tree."
+        beam = None if self.beam is None else checks.count("beam", self.beam, fix)
+        estimator = choice("estimator", self.estimator, ("mean", "double"))
+        # As plain Python values: NumPy's integers would overflow.
+        vars(self).update(depth=depth, breadth=breadth, beam=beam, estimator=estimator)
+
+    def shape(self, env: Any) -> Shape:
+        depth, actions, beam = self.depth, int(env.num_actions), self.beam or math.inf
+        if depth == 1 or is_deterministic(env):
+            prunes = beam < actions ** max(depth - 2, 0)
+            return Shape(depth, actions, 1, False, self.beam if prunes else None, prunes)
+        tried = int(min(actions, beam))
+        double = self.estimator == "double" and tried > 1
+        return Shape(depth, tried, self.breadth, double, None, tried < actions)
+
+    def effective(self, env: Any) -> "Lookahead":
+        """The simplest lookahead with the same targets in `env`."""
+        shape = self.shape(env)
+        estimator = "double" if shape.double else "mean"
+        return Lookahead(self.depth, shape.draws, self.beam if shape.prunes else None, estimator)
+
+    def check_size(self, env: Any) -> None:
+        shape = self.shape(env)
+        if shape.nodes > MAX_CALLS or shape.fan * (shape.beam or 1) > MAX_FAN:
+            beam = f", beam={self.beam}" if self.beam else ""
+            raise Refusal(
+                f"depth={self.depth}{beam} and breadth={self.breadth} with {env.num_actions} "
+                f"actions make a tree of about 10^{math.log10(shape.nodes):.1f} simulator calls. "
+                f"The limits are {MAX_CALLS:,} calls, and {MAX_FAN:,} children of one node or "
+                "beam. Lower the depth or the breadth, or use a narrow beam."
+            )

@@ -1,0 +1,1 @@
+"""Q-functions: linear ones, networks, and their files."""
