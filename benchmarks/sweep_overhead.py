@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 import mqjax as mq
-from mqjax._xla import backend, devices
+from mqjax._xla import devices
+from mqjax._xla.compiled import Compiled
 from mqjax.training import runner
 
 SETTINGS = {"problem": "star", "learning_rate": np.geomspace(1e-3, 0.1, 20), "seeds": 500}
@@ -39,7 +40,7 @@ def measure(steps):
 
         return call
 
-    backend.Compiled.__call__ = timed(backend.Compiled.__call__)
+    Compiled.__call__ = timed(Compiled.__call__)
     runner.compile_side_by_side = timed(runner.compile_side_by_side)
     with tempfile.TemporaryDirectory() as out:
         marks = [time.perf_counter()]

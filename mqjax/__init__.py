@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from mqjax.lookahead.acting import act, evaluate
     from mqjax.lookahead.shape import Lookahead
     from mqjax.lookahead.targets import build_target, build_targets
-    from mqjax.q.base import LinearQ, NetworkQ
     from mqjax.q.files import load_q, save_q
+    from mqjax.q.linear import LinearQ
+    from mqjax.q.network import NetworkQ
     from mqjax.reports import compare, summarize
     from mqjax.rules import Decaying, QLearning
     from mqjax.sweeps.planning import plan
@@ -62,9 +63,9 @@ __all__ = [
 _HOMES = {
     "Decaying": "rules",
     "Experiment": "training.experiment",
-    "LinearQ": "q.base",
+    "LinearQ": "q.linear",
     "Lookahead": "lookahead.shape",
-    "NetworkQ": "q.base",
+    "NetworkQ": "q.network",
     "Problem": "config.problems",
     "QLearning": "rules",
     "Run": "training.runner",

@@ -21,7 +21,7 @@ def beside_a_gpu(default=None):
     with pytest.MonkeyPatch.context() as patch:
         if jax.default_backend() != "gpu":
             patch.setattr(
-                backend, "_platform", lambda: "cpu" if jax.default_device.value == "cpu" else "gpu"
+                backend, "platform", lambda: "cpu" if jax.default_device.value == "cpu" else "gpu"
             )
             patch.setattr(devices, "memory_budget", lambda total: total or 2**32)
         patch.setattr(devices, "_allows_cpu", lambda: True)

@@ -6,6 +6,7 @@ import pytest
 
 import mqjax as mq
 from mqjax._xla import backend, layout
+from mqjax._xla.compiled import Compiled
 from mqjax.envs.base import step_size
 
 pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="kernels are joined only on CPU")
@@ -35,12 +36,12 @@ def test_built_in_experiments_are_one_kernel_and_agree_with_plain_xla(settings, 
 
 
 def test_operations_that_need_the_runtime_still_run():
-    call = backend.Compiled(lambda x, unused: jnp.sort(x).at[x.argmax()].add(1))
+    call = Compiled(lambda x, unused: jnp.sort(x).at[x.argmax()].add(1))
     np.testing.assert_array_equal(call(np.array([3.0, 1.0, 2.0]), np.ones(1)), [2, 2, 3])
 
 
 def test_a_kernel_may_have_a_parameter_that_the_compiler_finds_unused():
-    call = backend.Compiled(lambda x, y: x + (y & 0))
+    call = Compiled(lambda x, y: x + (y & 0))
     assert call(np.int32(1), np.int32(2)) == 1
 
 
@@ -59,7 +60,7 @@ def test_a_kernel_may_take_constants_from_a_stage_that_is_not_one(quick_compilat
 @pytest.mark.parametrize("size", [0, 1, 5000])
 def test_a_kernel_may_hold_constants_and_empty_arrays(size):
     table = np.arange(size + 3, dtype=np.int32)
-    call = backend.Compiled(lambda index, other: (jnp.asarray(table)[index], other + 1, other))
+    call = Compiled(lambda index, other: (jnp.asarray(table)[index], other + 1, other))
     assert call(np.int32(2), np.ones(size))[0] == 2
 
 

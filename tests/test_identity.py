@@ -211,8 +211,8 @@ def test_ids_are_the_same_in_every_process_and_on_every_backend_until_an_edit():
     settings = {"problem": ["parts:Importing", "parts:Wrapping"], "rule": "parts:Clipped"}
     settings |= {"features": "parts:phi"}
     program = (
-        "import mqjax as mq; from mqjax import backend; from mqjax.sweeps.grid import expand\n"
-        "backend._platform = lambda: 'gpu'\n"
+        "import mqjax as mq; from mqjax._xla import backend; from mqjax.sweeps.grid import expand\n"
+        "backend.platform = lambda: 'gpu'\n"
         f"print(*expand({settings}).configs)"
     )
     importing, wrapping = ids(settings)

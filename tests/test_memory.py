@@ -10,14 +10,15 @@ from jax.extend.backend import get_backend
 
 import mqjax as mq
 from mqjax._xla import backend, devices
+from mqjax._xla.compiled import Compiled
 from mqjax.lookahead.targets import Request
 from mqjax.training import loop, programs
 
 
 def measured_bytes(task):
     lanes = task.group.lanes(task.chunk)
-    progress = backend.Compiled(loop.init)(lanes)
-    return backend.Compiled(loop.advance, whole=False).peak_bytes(progress, lanes, np.int32(0))
+    progress = Compiled(loop.init)(lanes)
+    return Compiled(loop.advance, whole=False).peak_bytes(progress, lanes, np.int32(0))
 
 
 def test_ten_times_the_steps_take_no_more_memory():

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import mqjax as mq
-from mqjax._xla import backend, workers
+from mqjax._xla import workers
+from mqjax._xla.tracing import is_tracing
 
 
 def in_short(function):
@@ -67,7 +68,7 @@ def test_a_worker_stops_at_a_nan(in_worker):
 @EITHER
 def test_a_worker_is_outside_its_callers_trace(in_worker):
     seen = []
-    jax.make_jaxpr(lambda: seen.extend([backend.is_tracing(), in_worker(backend.is_tracing)]))()
+    jax.make_jaxpr(lambda: seen.extend([is_tracing(), in_worker(is_tracing)]))()
     assert seen == [True, False]
 
 

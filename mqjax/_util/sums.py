@@ -6,19 +6,28 @@ each time. Carrying the lost part into the next term makes the error independent
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, PyTree
+
+from mqjax._util import trees
 
 
 class Sum(NamedTuple):
-    total: Float[Array, "..."]
-    lost: Float[Array, "..."]
+    """Of arrays, or of pytrees of them."""
+
+    total: PyTree
+    lost: PyTree
 
     @classmethod
-    def starting_at(cls, total: Float[Array, "..."]) -> "Sum":
-        return cls(total, jnp.zeros_like(total))
+    def starting_at(cls, total: PyTree) -> "Sum":
+        return cls(total, trees.zeros_like(total))
 
-    def plus(self, term: Float[Array, "..."]) -> "Sum":
-        term = term + self.lost
-        total = self.total + term
-        return Sum(total, jnp.where(jnp.isfinite(total), term - (total - self.total), 0))
+    def plus(self, term: PyTree) -> "Sum":
+        term = trees.plus(term, self.lost)
+        total = trees.plus(self.total, term)
+        return Sum(total, jax.tree.map(_lost, term, self.total, total))
+
+
+def _lost(term: Array, before: Array, after: Array) -> Array:
+    return jnp.where(jnp.isfinite(after), term - (after - before), 0)

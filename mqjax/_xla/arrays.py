@@ -14,7 +14,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from mqjax._xla.backend import on_cpu, separately
+from mqjax._xla.backend import on_cpu
+from mqjax._xla.hints import separately
 
 T = TypeVar("T")
 
@@ -99,7 +100,7 @@ def add_columns(
 
 
 def repeat(count: int, body: Callable[[Array, T], T], value: T) -> T:
-    """`fori_loop` with an int32 counter in any mode, and no loop at all for one turn."""
+    """`fori_loop`, with an int32 counter in 64-bit mode too. A count of 1 makes no loop."""
     if count == 1:
         return body(jnp.int32(0), value)
 
@@ -132,6 +133,19 @@ def over(batch: tuple[int, ...], function: Callable[..., Any], *arguments: PyTre
     return jax.tree.map(
         lambda x: x.reshape(*batch, *x.shape[1:]), separately(jax.vmap(function), *flat)
     )
+
+
+def over_lanes(
+    function: Callable[..., Any], parameters: PyTree, inputs: PyTree, out_axis: int = 1
+) -> Any:
+    """Map over the first axis of `parameters` and the second of `inputs`.
+
+    One lane is not mapped at all, since XLA is slower at a batch of one matrix product.
+    """
+    if len(jax.tree.leaves(parameters)[0]) > 1:
+        return jax.vmap(function, (0, 1), out_axis)(parameters, inputs)
+    only = jax.tree.map(lambda x: x[0], parameters), jax.tree.map(lambda x: x[:, 0], inputs)
+    return jax.tree.map(lambda x: jnp.expand_dims(x, out_axis), function(*only))
 
 
 class Slices(eqx.Module):

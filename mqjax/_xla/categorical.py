@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from mqjax._util import checks
 from mqjax._xla.arrays import lookup
-from mqjax._xla.backend import separately
+from mqjax._xla.hints import separately
 
 
 class Categorical(eqx.Module):

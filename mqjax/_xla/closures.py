@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
-from mqjax._xla.backend import fingerprint
+from mqjax._xla.packed import fingerprint
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import jax
 import psutil
 
-from mqjax._xla.backend import is_tracing, on_cpu
+from mqjax._xla.backend import on_cpu
+from mqjax._xla.tracing import is_tracing
 
 T = TypeVar("T")
 

@@ -14,7 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from mqjax._util.refusal import Refusal
-from mqjax._xla.backend import is_key, separately
+from mqjax._xla.hints import separately
+from mqjax._xla.packed import is_key
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

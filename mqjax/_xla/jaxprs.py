@@ -1,11 +1,13 @@
 """Reading a traced function, and running it with some of its operations replaced."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend import core
 
+ClosedJaxpr: TypeAlias = core.ClosedJaxpr
+Equation: TypeAlias = core.JaxprEqn
 Apply = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
 
@@ -43,6 +45,12 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 def primitives(jaxpr: core.Jaxpr) -> set[str]:
     return {equation.primitive.name for equation in equations(jaxpr)}
+
+
+def primitives_in(equation: core.JaxprEqn) -> set[str]:
+    """Its own, and those inside it if it is a call, a loop or a branch."""
+    inner = map(primitives, core.jaxprs_in_params(equation.params))
+    return {equation.primitive.name}.union(*inner)
 
 
 def unchanged(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:

@@ -18,19 +18,21 @@ _DEVICE_NUMBERS = 2**26  # in those leaves, which keeps a call to a few GiB
 
 class Layout(NamedTuple):
     lanes: int  # runs, or roots, in one compiled call
-    room: int  # leaves that the call may hold at once
+    max_leaves: int  # leaves that the call may hold at once
 
 
 def for_runs(
     runs: int, leaves: int, wide: bool, *, run_bytes: int, leaf_bytes: int, budget: int
 ) -> Layout:
     """Lay out runs with `leaves` leaves per step, in calls that each keep within `budget` bytes."""
-    room = min(_CPU_LEAVES if backend.on_cpu() else _DEVICE_LEAVES, budget // 4 // leaf_bytes)
-    most = min(room // leaves, (budget - room * leaf_bytes) // run_bytes)
+    max_leaves = min(_CPU_LEAVES if backend.on_cpu() else _DEVICE_LEAVES, budget // 4 // leaf_bytes)
+    most = min(max_leaves // leaves, (budget - max_leaves * leaf_bytes) // run_bytes)
     share = math.ceil(runs / len(devices.slots()))
     if not backend.on_cpu():
-        return Layout(_even(share, most), max(room, 1))
-    return Layout(1 if wide else _vectorised(share, min(most, _CPU_LANES), leaves), max(room, 1))
+        return Layout(_even(share, most), max(max_leaves, 1))
+    return Layout(
+        1 if wide else _vectorised(share, min(most, _CPU_LANES), leaves), max(max_leaves, 1)
+    )
 
 
 def grows_ahead(lanes: int) -> bool:
@@ -51,30 +53,30 @@ def for_roots(
 ) -> tuple[int, Layout]:
     """Cut a batch of trees into a number of shares, one per core, and those into chunks."""
     if not backend.on_cpu():
-        room = _room(numbers())
-        return 1, Layout(_even(roots, room // leaves), room)
+        max_leaves = _max_leaves(numbers())
+        return 1, Layout(_even(roots, max_leaves // leaves), max_leaves)
     work = roots * evaluations * (_VECTOR if wide else 1)
     worth = min(roots, work // _WORTH_A_THREAD)
     shares = min(len(devices.slots()), worth) if worth > 1 else 1
     if wide:
-        most, room = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
+        most, max_leaves = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
     else:  # small trees fill the first cache; deep ones still want a few vectors of roots
         most = max(_CPU_CHUNK_LEAVES // leaves, min(_CPU_LANES, _CPU_LEAVES // leaves))
-        room = _CPU_LEAVES
-    return shares, Layout(_vectorised(math.ceil(roots / shares), most, leaves), room)
+        max_leaves = _CPU_LEAVES
+    return shares, Layout(_vectorised(math.ceil(roots / shares), most, leaves), max_leaves)
 
 
 def leaves_each(roots: int, numbers: int) -> int:
     """The most that each of so many trees may hold, when they all grow in one call."""
-    return max(_room(numbers) // roots, 1)
+    return max(_max_leaves(numbers) // roots, 1)
 
 
 def runs_at_once(runs: int, leaves: int, numbers: int) -> int | None:
     """To evaluate, with `leaves` each. On CPU one run's episodes fill the vectors."""
-    return None if backend.on_cpu() else _even(runs, _room(numbers) // leaves)
+    return None if backend.on_cpu() else _even(runs, _max_leaves(numbers) // leaves)
 
 
-def _room(numbers: int) -> int:
+def _max_leaves(numbers: int) -> int:
     """For leaves that take up so many numbers each."""
     if backend.on_cpu():
         return _CPU_LEAVES

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from mqjax._xla.backend import is_key
+from mqjax._xla.packed import is_key
 
 Signature = dict[str, str]  # each array's dtype and shape, by name
 

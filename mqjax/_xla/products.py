@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 
 from mqjax._xla import jaxprs
 from mqjax._xla.arrays import total
-from mqjax._xla.backend import on_cpu, separately
+from mqjax._xla.backend import is_tuned_for_cpu
+from mqjax._xla.hints import separately
 
 _VECTOR = 16
 _ROWS_PER_PASS = 16  # longer chains of multiplications run at half the speed
@@ -23,7 +24,7 @@ _MOST_TERMS = 128  # beyond which compiling takes longer than the runtime's prod
 
 def written_out(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, with its small matrix products written out. Differentiate inside."""
-    if not on_cpu():
+    if not is_tuned_for_cpu():
         return function(*arguments)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     results = jaxprs.interpret(closed, jax.tree.leaves(arguments), _apply)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
-from mqjax._xla import traces
+from mqjax._xla import backend, traces
 from mqjax._xla.jaxprs import interpret, unchanged
 from mqjax._xla.trigonometry import sincos, within_a_turn
 
@@ -67,6 +67,8 @@ def _with_window(array: Array, place: Array, window: Array, axes: Any) -> Array:
 
 def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     """One operation, in a form that XLA vectorises if there is one."""
+    if not backend.IS_TUNED:
+        return unchanged(equation, operands)
     primitive = equation.primitive
     if primitive.name in ("sin", "cos"):
         return [sincos(within_a_turn(jnp.asarray(operands[0])))[primitive.name == "cos"]]

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from mqjax._xla.backend import ARRAYS, fingerprint
+from mqjax._xla.packed import ARRAYS, fingerprint
 
 T = TypeVar("T")
 

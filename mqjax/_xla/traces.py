@@ -14,7 +14,7 @@ from jax.extend import core
 
 from mqjax._util.refusal import Refusal
 from mqjax._xla import jaxprs
-from mqjax._xla.backend import ARRAYS, Packed, bytes_of
+from mqjax._xla.packed import ARRAYS, Packed, bytes_of
 
 # These change no value. Most are hints to the compiler, which differ by backend.
 _TRANSPARENT = "device_put", "optimization_barrier", "stop_gradient", "xla_metadata_value"

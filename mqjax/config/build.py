@@ -18,10 +18,12 @@ from mqjax.envs import FiniteMDP
 from mqjax.envs.base import count_observations
 from mqjax.features import Features, Function
 from mqjax.lookahead.shape import Lookahead
-from mqjax.q.base import LinearQ, TrainableQ
-from mqjax.rules.base import checked_rate
+from mqjax.q.base import TrainableQ
+from mqjax.q.linear import LinearQ
+from mqjax.rules.schedules import checked_rate
 from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
 from mqjax.training.experiment import Experiment, check_discount, check_every_action
+from mqjax.training.hyperparameters import Hyperparameters
 
 
 def experiment(settings: Mapping[str, Any]) -> Experiment:
@@ -36,14 +38,15 @@ def experiment(settings: Mapping[str, Any]) -> Experiment:
 
 def assemble(config: Config) -> Experiment:
     settings, env = config.settings, config.problem.env
+    discount, rule, exploration = hyperparameters(config)
     whole = Experiment(
         env=env,
         q=q_function(config),
-        source=_source(config),
-        rule=rule(config),
+        source=_source(config, exploration),
+        rule=rule,
         lookahead=Lookahead(settings.depth, settings.breadth, settings.beam, settings.estimator),
         model=_model(config),
-        discount=settings.discount,
+        discount=discount,
         steps=settings.steps,
         batch_size=settings.batch_size,
         block=settings.block,
@@ -57,11 +60,12 @@ def assemble(config: Config) -> Experiment:
     return whole
 
 
-def dials(config: Config) -> tuple[Any, ...]:
-    """`assemble(config).dials()`, without building the rest."""
+def hyperparameters(config: Config) -> Hyperparameters:
     settings = config.settings
-    exploration = [_exploration(settings)] if settings.source == "replay" else []
-    return check_discount(settings.discount, settings.dtype), rule(config), *exploration
+    exploration = None if settings.epsilon_end is None else _exploration(settings)
+    return Hyperparameters(
+        check_discount(settings.discount, settings.dtype), rule(config), exploration
+    )
 
 
 def q_function(config: Config) -> TrainableQ:
@@ -120,10 +124,10 @@ def _exploration(settings: Any) -> Exploration:
     return Exploration(start=settings.epsilon_start, end=settings.epsilon_end, steps=fall)
 
 
-def _source(config: Config) -> Source:
+def _source(config: Config, exploration: Any) -> Source:
     settings, problem, data, env = config.settings, config.problem, config.data, config.problem.env
     if settings.source == "replay":
-        return Replay(settings.buffer_size, _exploration(settings))
+        return Replay(settings.buffer_size, exploration)
     if data and data.logs is None:
         return Buffer.from_columns(env, **data.arrays)
     if data and data.logs and settings.source == "logged":

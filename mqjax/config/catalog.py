@@ -20,5 +20,5 @@ FEATURES = {
     "tile": "mqjax.features.tile:Tile",
     "fourier": "mqjax.features.fourier:Fourier",
     "polynomial": "mqjax.features.polynomial:Polynomial",
-    "network": "mqjax.q.base:NetworkQ.mlp",
+    "network": "mqjax.q.network:NetworkQ.mlp",
 }

@@ -18,7 +18,7 @@ from mqjax.config.resolve import Config
 from mqjax.envs.base import first_state
 from mqjax.envs.precision import for_present_mode
 from mqjax.q.base import TrainableQ, digest_of
-from mqjax.training import digests, hyperparameters
+from mqjax.training import digests
 
 
 class Identifier:
@@ -60,8 +60,8 @@ class Identifier:
                 key, lambda: _of_part(features, digest_of(q, first_state(env)[1]), q)
             )
         if rule.is_users:
-            built = hyperparameters.stacked([build.rule(config)])
-            parts["rule"] = _of_part(rule, digests.of_rule(built, q, settings.batch_size, 1), built)
+            built = build.rule(config)
+            parts["rule"] = _of_part(rule, digests.of_rule(built, q, settings.batch_size), built)
         return parts
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:

@@ -10,27 +10,15 @@ from mqjax.config.problems import Problem, files
 from mqjax.config.problems.data import Data
 from mqjax.config.settings import Settings
 from mqjax.config.user_code import Plugin
-from mqjax.envs import Acrobot, CartPole, FiniteMDP
+from mqjax.envs import FiniteMDP
 from mqjax.envs.base import count_observations
-from mqjax.features.gaussian import default_width
 from mqjax.lookahead.shape import Lookahead
 from mqjax.rules import Rule
-from mqjax.training.experiment import check_discount, check_steps, default_block
+from mqjax.sources import Replay
+from mqjax.sources.base import BLOCK
+from mqjax.training.experiment import check_discount, check_steps
 
 _GENERAL = {"discount": 0.99, "learning_rate": 0.1, "steps": 100_000}
-_BY_FEATURES: dict[str, dict[str, Any]] = {
-    "gaussian": {"learning_rate": 0.03},
-    **{name: {"learning_rate": 0.1} for name in ("tile", "fourier", "polynomial")},
-    "network": {
-        "rule": "target-network",
-        "target_period": 100,
-        "optimizer": "adam",
-        "learning_rate": 0.0002,
-        "batch_size": 64,
-        "epsilon_fraction": 0.2,
-        "steps": 50_000,
-    },
-}
 _MOST_TILED = 4  # dimensions, beyond which the default is a network
 
 # Each of these applies if the part has a parameter of that name, and has that parameter's default.
@@ -64,10 +52,11 @@ class Resolver:
     def __call__(self, given: Settings) -> Config:
         """Fill in the defaults, and set to None whatever would change nothing."""
         name, env_params, problem = self._problem(given.problem, given.env_params)
-        values = _Values(given, problem)
+        usual = problem.defaults.get("features") or _usual_features(problem, given)
+        features = self._part("features", given.features or usual, catalog.FEATURES)
+        values = _Values(given, problem, usual, features)
         values["problem"], values["env_params"] = name, env_params
-        features = self._part("features", values, catalog.FEATURES)
-        rule = self._part("rule", values, catalog.RULES)
+        rule = self._part("rule", values["rule"], catalog.RULES)
         data = problem.data
         if data is None or values["data"] != problem.defaults["data"]:
             data = self._data(values["data"]) if values["data"] else None
@@ -90,18 +79,17 @@ class Resolver:
         values["log_points"] = min(values["log_points"], values["steps"])
         return Config(Settings(**values), problem, features, rule, data)
 
-    def _part(self, setting: str, values: "_Values", built_in: dict[str, str]) -> Plugin:
-        return self._code(setting, built_in.get(values[setting], values[setting]))
+    def _part(self, setting: str, name: str, built_in: dict[str, str]) -> Plugin:
+        return self._code(setting, built_in.get(name, name))
 
 
 class _Values(dict[str, Any]):
     """What was given, over the defaults of the problem and of the features."""
 
-    def __init__(self, given: Settings, problem: Problem) -> None:
+    def __init__(self, given: Settings, problem: Problem, usual: str, code: Plugin) -> None:
         asked = given.model_dump(exclude_unset=True, exclude_none=True)
-        usual = problem.defaults.get("features") or _usual_features(problem, asked)
         features = asked.get("features", usual)
-        layers = [_BY_FEATURES.get(features, {}), problem.defaults]
+        layers = [getattr(code.owner, "training_defaults", {}), problem.defaults]
         if features != usual:  # what the problem tuned for other features gives way
             layers = [
                 {k: v for k, v in problem.defaults.items() if k not in _OF_FEATURES},
@@ -111,6 +99,7 @@ class _Values(dict[str, Any]):
         super().__init__(given.model_dump() | _GENERAL | chosen)
         self.chosen = chosen.keys()
         check_steps(self["steps"])
+        check_discount(self["discount"])
 
     def settle(self, applies: Any, **defaults: Any) -> None:
         for name, default in defaults.items():
@@ -119,6 +108,13 @@ class _Values(dict[str, Any]):
     def settle_for(self, parameters: dict[str, Any], names: tuple[str, ...]) -> None:
         for name in names:
             self.settle(name in parameters, **{name: parameters.get(name)})
+
+    def derive_for(self, part: Plugin, env: Any) -> None:
+        """Let a part fill in those of its parameters that still have no value."""
+        derived: Any = getattr(part.owner, "derived_defaults", lambda *_: {})(self, env)
+        for name in derived.keys() & part.parameters:
+            value = derived[name]  # rounded, so that α / 5 is recorded as people would write it
+            self.settle(True, **{name: value if isinstance(value, int) else float(f"{value:.12g}")})
 
     def require(self, name: str, options: list[str]) -> None:
         self.settle(True, **{name: options[0]})
@@ -129,10 +125,10 @@ class _Values(dict[str, Any]):
             )
 
 
-def _usual_features(problem: Problem, asked: dict[str, Any]) -> str:
+def _usual_features(problem: Problem, given: Settings) -> str:
     if count_observations(problem.env) is not None:
         return "tabular" if problem.features is None else "table"
-    ranges = asked.get("ranges") or problem.defaults.get("ranges")
+    ranges = given.ranges or problem.defaults.get("ranges")
     low = ranges.split() if ranges else getattr(problem.env, "low", None)
     return "tile" if low is not None and len(low) <= _MOST_TILED else "network"
 
@@ -145,31 +141,19 @@ def _settle_features(values: _Values, features: Plugin, problem: Problem) -> Non
             "features", [*finite, "network"] if count_observations(problem.env) else others
         )
     values.settle_for(features.parameters, _OF_FEATURES)
-    if values["features"] == "gaussian":
-        values.settle(True, width=default_width(values["bins"]))
+    values.derive_for(features, problem.env)
     if "norm" not in features.parameters:
         values["norm"] = "euclidean"
     values.settle("low" in features.parameters and not count_observations(problem.env), ranges=None)
-    values.settle(values["features"] != "network", initial_weights=None)
+    values.settle(getattr(features.owner, "is_linear", True), initial_weights=None)
 
 
 def _settle_rule(values: _Values, rule: Plugin, problem: Problem) -> None:
-    kind, rate = rule.target, values["learning_rate"]
+    kind = rule.target
     if not (isinstance(kind, type) and issubclass(kind, Rule)):
         raise Refusal(f"rule={values['rule']!r} is not a rule. Name a subclass of mq.rules.Rule.")
     values.settle_for(rule.parameters, _OF_RULES)
-    second_rate = min(5 * rate, 1) if values["rule"] == "greedy-gq" else rate / 5
-    values.settle("second_rate" in rule.parameters, second_rate=float(f"{second_rate:.12g}"))
-    if values["rule"] == "truncated-target":
-        # Five horizons of copies leave under 1% of the initial error, and each gets a long fit.
-        period = max(round(values["steps"] * (1 - values["discount"]) / 5), 1)
-        values.settle(True, target_period=period)
-        values.settle(True, clip=_largest_value(problem.env, values["discount"]))
-        if values["clip"] is None:
-            raise Refusal(
-                f"rule='truncated-target' needs clip, since the rewards of {values['problem']} "
-                "are not known. Use max |r| / (1 − γ)."
-            )
+    values.derive_for(rule, problem.env)
     if "eta" not in values.chosen:
         values["eta"] = rule.parameters.get("eta") or 0.0
     # What the rule is not given must not be recorded as if it had been used.
@@ -197,7 +181,7 @@ def _settle_source(values: _Values, problem: Problem, data: Data | None) -> None
     replay, collects = source == "replay", source == "buffer" and bool(logs or not data)
     values.settle(replay or collects, buffer_size=fifth if replay else min(fifth, 100_000))
     values.settle(replay, epsilon_start=1.0, epsilon_end=0.05, epsilon_fraction=0.5)
-    block = default_block(max(values["buffer_size"], 1) if replay else None)
+    block = Replay(values["buffer_size"], 0).default_block if replay else BLOCK
     values.settle(replay or (values["model"] == "learned" and source != "logged"), block=block)
     if values["epsilon_fraction"] == 0:
         values["epsilon_start"] = values["epsilon_end"]
@@ -208,11 +192,3 @@ def _settle_source(values: _Values, problem: Problem, data: Data | None) -> None
 
 def _learned_model(problem: Problem, data: Data | None) -> models.Model:
     return models.make(problem.env, data.logs if data else None)
-
-
-def _largest_value(env: Any, discount: float) -> float | None:
-    """max |r| / (1 − γ), where that is known. Without rewards, 0 would give the answer away."""
-    if not isinstance(env, FiniteMDP | CartPole | Acrobot):
-        return None
-    reward = abs(env.rewards).max() if isinstance(env, FiniteMDP) else 1
-    return float(f"{(reward or 1) / (1 - check_discount(discount)):.12g}")

@@ -1,6 +1,6 @@
 """The one flat vocabulary of settings, and how people may write their values.
 
-Ranges are checked by the parts that the settings build; see `assembly`.
+Ranges are checked by the parts that the settings build; see `build`.
 """
 
 import os
@@ -81,6 +81,11 @@ CHOICES = {
 }
 
 
+def _traced(default: Any, description: str) -> Any:
+    """A number that reaches only the `Hyperparameters`, so that its values share a compilation."""
+    return Field(default, description=description, json_schema_extra={"traced": True})
+
+
 class Settings(BaseModel):
     """One run's settings. None stands for the problem's default, or for "has no effect"."""
 
@@ -100,15 +105,15 @@ class Settings(BaseModel):
     model_rate: Real | None = Field(None, description="the step size of a learned model's network")
     model_updates: Count | None = Field(None, description="the updates that fit a model to logs")
     rule: str = Field("q-learning", description="how the weights move, or module:Class")
-    eta: Real = Field(0.0, description="η, the weight decay of Regularized Q-learning")
-    learning_rate: Real | None = Field(None, description="α, the step size")
-    second_rate: Real | None = Field(
+    eta: Real = _traced(0.0, description="η, the weight decay of Regularized Q-learning")
+    learning_rate: Real | None = _traced(None, description="α, the step size")
+    second_rate: Real | None = _traced(
         None, description="β, the step size of a rule's second weights"
     )
-    target_period: Count | None = Field(
+    target_period: Count | None = _traced(
         None, description="the steps between copies of a target network"
     )
-    clip: Real | None = Field(None, description="the bound on q at a target's leaves")
+    clip: Real | None = _traced(None, description="the bound on q at a target's leaves")
     inner_radius: Real | None = Field(
         None, description="the ball for the w that a regularized target follows"
     )
@@ -116,9 +121,9 @@ class Settings(BaseModel):
         None, description="the ball for a regularized target's weights"
     )
     schedule: str = Field("constant", description="α, or α / (1 + t / decay_steps)")
-    decay_steps: Real | None = Field(None, description="the steps in which a decaying α halves")
+    decay_steps: Real | None = _traced(None, description="the steps in which a decaying α halves")
     optimizer: str = Field("sgd", description="the plain step, or an optax optimiser")
-    discount: Real | None = Field(None, description="γ, at least 0 and below 1")
+    discount: Real | None = _traced(None, description="γ, at least 0 and below 1")
     steps: Count | None = Field(None, description="the number of updates")
     batch_size: Count = Field(1, description="the pairs averaged in one update")
     features: str | None = Field(None, description="the feature map, or module:function")
@@ -137,9 +142,11 @@ class Settings(BaseModel):
     source: str | None = Field(None, description="where training pairs come from")
     data: str | None = Field(None, description="an NPZ file of states and actions, or of logs")
     buffer_size: Count | None = Field(None, description="the pairs that a buffer holds")
-    epsilon_start: Real | None = Field(None, description="ε at the first step")
-    epsilon_end: Real | None = Field(None, description="ε after its fall")
-    epsilon_fraction: Real | None = Field(None, description="the share of the run in which ε falls")
+    epsilon_start: Real | None = _traced(None, description="ε at the first step")
+    epsilon_end: Real | None = _traced(None, description="ε after its fall")
+    epsilon_fraction: Real | None = _traced(
+        None, description="the share of the run in which ε falls"
+    )
     block: Count | None = Field(
         None, description="the steps between refreshes of replay and of a learned model"
     )
@@ -160,13 +167,7 @@ class Seeds(BaseModel):
 
 NAMES = (*Settings.model_fields, *Seeds.model_fields)
 
-# Settings that reach only `Experiment.dials`. Runs that differ in no others share one compilation,
-# if `training.dials` finds that their parts hold these as traced numbers.
-DIALS = frozenset(
-    {"eta", "learning_rate", "decay_steps", "discount"}
-    | {"second_rate", "target_period", "clip"}
-    | {"epsilon_start", "epsilon_end", "epsilon_fraction"}
-)
+TRACED = frozenset(name for name, field in Settings.model_fields.items() if field.json_schema_extra)
 
 
 def by_name(values: Mapping[str, Any], *others: str) -> dict[str, Any]:

@@ -41,6 +41,11 @@ class Plugin(NamedTuple):
         return self.name.rpartition(":")[2]
 
     @property
+    def owner(self) -> Any:
+        """The class that it is, or is a class method of."""
+        return getattr(self.target, "__self__", self.target)
+
+    @property
     def parameters(self) -> dict[str, Any]:
         """Their defaults, by name; None where there is none."""
         return parameters_of(self.target)

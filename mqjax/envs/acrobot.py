@@ -27,6 +27,7 @@ class Acrobot(eqx.Module):
     """Apply a torque of -1, 0 or 1. Every step pays -1, except the one that lifts the tip."""
 
     time_limit: int | None = eqx.field(static=True, default=500)
+    largest_reward: ClassVar[float] = 1.0
 
     num_actions: ClassVar[int] = 3
     deterministic: ClassVar[bool] = True

@@ -14,8 +14,9 @@ from mqjax._util import checks
 from mqjax._util.overrides import outranks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import jaxprs
-from mqjax._xla.backend import Compiled, is_key
+from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream
+from mqjax._xla.packed import is_key
 from mqjax._xla.reach import snapshot
 from mqjax.envs.reading import read, takes_bits
 

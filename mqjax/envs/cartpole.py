@@ -30,6 +30,7 @@ class CartPole(eqx.Module):
     """
 
     time_limit: int | None = eqx.field(static=True, default=500)
+    largest_reward: ClassVar[float] = 1.0
 
     num_actions: ClassVar[int] = 2
     deterministic: ClassVar[bool] = True

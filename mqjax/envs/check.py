@@ -13,8 +13,9 @@ from jaxtyping import PyTree
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import reach, traces
-from mqjax._xla.backend import fingerprint, is_tracing
+from mqjax._xla.packed import fingerprint
 from mqjax._xla.programs import Program
+from mqjax._xla.tracing import is_tracing
 from mqjax.envs.base import check_interface, is_deterministic
 from mqjax.envs.reading import FORESEEN, read, traced
 from mqjax.envs.trials import NOT_DETERMINISTIC, play_twice, trial_faults

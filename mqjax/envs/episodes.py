@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._util.sums import Sum
 from mqjax._xla.arrays import cast, largest, over, total, where
-from mqjax._xla.backend import separately
 from mqjax._xla.draws import Stream, uniform
-from mqjax.envs.base import Environment, State, simulate
+from mqjax._xla.hints import separately
+from mqjax.envs.base import Environment, State, Transition, if_random, simulate
 
 
 def greedy(
@@ -32,6 +33,60 @@ def greedy(
 
 def reset(env: Environment, streams: Stream, dtype: DTypeLike) -> State:
     return cast(over(streams.first.shape, env.reset, streams.keys()), dtype)
+
+
+class ActingDraws(NamedTuple):
+    """The random part of a step of ε-greedy play, which can be drawn before q is known."""
+
+    explores: Bool[Array, "*batch"]
+    choice: Float[Array, "*batch"]  # among the actions that are left
+    noise: Stream | None  # for the environment
+    restarts: State  # for an episode that ends
+
+    @classmethod
+    def at(
+        cls, env: Environment, streams: Stream, steps: Array, epsilon: Array, dtype: DTypeLike
+    ) -> "ActingDraws":
+        choice, noise, restart = (streams.fork(part).fork(steps) for part in range(3))
+        explores, among = uniform(choice.first, dtype) < epsilon, uniform(choice.second, dtype)
+        return cls(explores, among, if_random(env, noise), reset(env, restart, dtype))
+
+
+class Actors(NamedTuple):
+    """Episodes under way. One that ends is followed by another."""
+
+    states: State
+    ages: Int[Array, "*batch"]
+    returns: Sum
+
+    @classmethod
+    def starting_in(cls, states: State, batch: tuple[int, ...], dtype: DTypeLike) -> "Actors":
+        return cls(states, jnp.zeros(batch, jnp.int32), Sum.starting_at(jnp.zeros(batch, dtype)))
+
+    def move(
+        self, env: Environment, q: Float[Array, "A *batch"], draws: ActingDraws, limit: int | None
+    ) -> "Move":
+        actions = separately(greedy, q, draws.choice, draws.explores)
+        step: Any = partial(simulate, env)
+        for _ in actions.shape:
+            step = jax.vmap(step)
+        states, rewards, ended = transition = step(draws.noise, self.states, actions)
+        dtype = self.returns.total.dtype
+        going_on = Actors(states, self.ages + 1, self.returns.plus(rewards.astype(dtype)))
+        if limit is not None:
+            ended |= going_on.ages >= limit
+        fresh = Actors.starting_in(draws.restarts, actions.shape, dtype)
+        return Move(
+            where(ended, fresh, going_on), actions, transition, ended, going_on.returns.total
+        )
+
+
+class Move(NamedTuple):
+    actors: Actors  # afterwards
+    actions: Int[Array, "*batch"]
+    transition: Transition
+    ended: Bool[Array, "*batch"]  # by termination, or at the time limit
+    returns: Float[Array, "*batch"]  # of the episodes so far
 
 
 def episode_limit(env: Environment, time_limit: int | None) -> int | None:

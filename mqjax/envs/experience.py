@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mqjax._util.refusal import Refusal
-from mqjax._xla.arrays import cast, over
+from mqjax._xla.arrays import cast, over, where
 from mqjax._xla.draws import Stream
 from mqjax.envs.base import Environment, Observation, State, Transition, simulate
 
@@ -24,6 +24,7 @@ class Experience(NamedTuple):
 def record(env: Environment, state: State, transition: Transition, dtype: DTypeLike) -> Experience:
     after, reward, terminated = transition
     before, after = cast((env.observe(state), env.observe(after)), dtype)
+    after = where(terminated, before, after)  # the state in which an episode ends may be NaN
     return Experience(before, reward.astype(dtype), after, terminated)
 
 

@@ -88,6 +88,10 @@ class FiniteMDP(eqx.Module):
     def deterministic(self) -> bool:
         return self._successors.is_certain
 
+    @property
+    def largest_reward(self) -> float:
+        return float(abs(self.rewards).max())
+
     def reset(self, key: PRNGKeyArray) -> Int[Array, ""]:
         return self._start.draw(jax.random.bits(key, dtype=jnp.uint32))
 

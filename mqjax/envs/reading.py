@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from mqjax._util.overrides import outranks
 from mqjax._xla import jaxprs, reach, traces
+from mqjax._xla.jaxprs import ClosedJaxpr, Equation
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})
 _KEY, _STATE, _FORESEEN = (frozenset({source}) for source in ("key", "state", "foreseen"))
@@ -67,15 +67,14 @@ def _declared(env: Any) -> list[Any]:
     return [*(count and int(count) for count in counts), bool(getattr(env, "deterministic", False))]
 
 
-def _method(env: Any, method: str, *arguments: Any) -> tuple[core.ClosedJaxpr, Any]:
+def _method(env: Any, method: str, *arguments: Any) -> tuple[ClosedJaxpr, Any]:
     with traces.tracing(f"env.{method}"):
         return traces.trace(lambda env, *rest: getattr(env, method)(*rest), env, *arguments)
 
 
-def _sources(equation: core.JaxprEqn, operands: list[frozenset[str]]) -> Sequence[frozenset[str]]:
+def _sources(equation: Equation, operands: list[frozenset[str]]) -> Sequence[frozenset[str]]:
     """What the results depend on. A draw that the state decides without the key is foreseen."""
     sources = _NOTHING.union(*operands)
-    inner = map(jaxprs.primitives, core.jaxprs_in_params(equation.params))
-    if _DRAWS & {equation.primitive.name}.union(*inner) and sources & (_KEY | _STATE) == _STATE:
+    if _DRAWS & jaxprs.primitives_in(equation) and sources & (_KEY | _STATE) == _STATE:
         sources |= _FORESEEN
     return [sources] * len(equation.outvars)

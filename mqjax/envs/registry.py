@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +13,7 @@ from mqjax._util import checks
 from mqjax._util.parameters import typed_like
 from mqjax._util.refusal import Refusal
 from mqjax._util.spelling import choice
+from mqjax._xla.tracing import outside_any_trace
 from mqjax.envs.acrobot import Acrobot
 from mqjax.envs.adapters.gymnax import DOWNLOADS, Gymnax
 from mqjax.envs.adapters.toy_text import from_table
@@ -40,7 +40,7 @@ def make(name: str, /, **parameters: Any) -> Any:
     `actions`; a toy-text environment's arguments; or, for "random", those of `random_mdp`.
     """
     known, maker = _found(name)
-    with jax.core.eval_context():  # constructors read their arrays, even inside a jit
+    with outside_any_trace():  # constructors read their arrays, even inside a jit
         return maker(known, read_parameters(known, parameters))
 
 
@@ -49,7 +49,7 @@ def read_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
     if not parameters:
         return {}
     known, maker = _found(name)
-    with jax.core.eval_context():
+    with outside_any_trace():
         return typed_like(_DEFAULTS[maker](known), parameters)
 
 

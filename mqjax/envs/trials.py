@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from mqjax._util.state_numbers import out_of_range
 from mqjax._xla.arrays import as_jax, where
+from mqjax._xla.compiled import jit_quickly
 from mqjax.envs.base import count_observations, first_state, is_deterministic, like
 
 NOT_DETERMINISTIC = (
@@ -19,10 +20,6 @@ NOT_DETERMINISTIC = (
 )
 
 _RUNS = 32
-# Compiling takes far longer than playing.
-QUICKLY = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # XLA refuses an option that it has dropped
-    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
 class Play(NamedTuple):
@@ -113,7 +110,7 @@ def play_twice(env: Any) -> list[Play]:
     # Each run favours its own actions, which reaches further than a uniform walk.
     tastes = rng.dirichlet(np.ones(env.num_actions), _RUNS)
     actions = np.array([rng.choice(len(taste), steps, p=taste) for taste in tastes], np.int32)
-    play = jax.jit(jax.vmap(run), compiler_options=QUICKLY)
+    play = jit_quickly(jax.vmap(run))
     return [Play._make(np.concatenate(np.asarray(x)) for x in play(seeds, actions)) for _ in "12"]
 
 

@@ -3,13 +3,13 @@
 from mqjax.exact.analysis import analyze
 from mqjax.exact.fixed_points import FixedPoint, fixed_point, smallest_stable_eta
 from mqjax.exact.guarantees import depths, error_bound, eta_thresholds, proof_of_convergence
-from mqjax.exact.model import Model, model
+from mqjax.exact.model import LinearProblem, model
 from mqjax.exact.odes import comparison_systems, mean_ode, ordering_holds
 from mqjax.exact.sampled import bias_bound, sampled_limit, target_moments
 
 __all__ = [
     "FixedPoint",
-    "Model",
+    "LinearProblem",
     "analyze",
     "bias_bound",
     "comparison_systems",

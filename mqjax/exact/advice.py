@@ -2,14 +2,14 @@
 
 from mqjax.exact import guarantees
 from mqjax.exact.fixed_points import FixedPoint
-from mqjax.exact.model import SMALL, Model
+from mqjax.exact.model import SMALL, LinearProblem
 from mqjax.exact.sampled import can_be_biased, sampled_limit
 from mqjax.lookahead.shape import Lookahead
 
 _QUICK_CALLS = 10**6  # for a tree at every pair, beyond which the bias is not worked out unasked
 
 
-def advise(model: Model, points: list[FixedPoint], least_eta: float) -> list[str]:
+def advise(model: LinearProblem, points: list[FixedPoint], least_eta: float) -> list[str]:
     def cheapest(candidates: list[FixedPoint]) -> FixedPoint:
         return min(candidates, key=lambda point: (point.depth, point.error))
 
@@ -52,7 +52,7 @@ def advise(model: Model, points: list[FixedPoint], least_eta: float) -> list[str
     return advice
 
 
-def _describe(model: Model, point: FixedPoint) -> str:
+def _describe(model: LinearProblem, point: FixedPoint) -> str:
     calls = Lookahead(point.depth).shape(model.env).nodes
     text = f"depth {point.depth}, eta {point.eta:g}, with error {point.error:.4g}"
     if can_be_biased(model, point.depth):

@@ -9,7 +9,7 @@ import numpy as np
 from mqjax.exact import guarantees
 from mqjax.exact.advice import advise
 from mqjax.exact.fixed_points import FixedPoint, fixed_point, smallest_stable_eta
-from mqjax.exact.model import SMALL, Model, check_eta, model
+from mqjax.exact.model import SMALL, LinearProblem, check_eta, model
 from mqjax.exact.sampled import sampled_limit
 from mqjax.lookahead.shape import Lookahead
 
@@ -62,12 +62,12 @@ def analyze(
     )
 
 
-def _entry(found: Model, point: FixedPoint) -> dict[str, Any]:
+def _entry(found: LinearProblem, point: FixedPoint) -> dict[str, Any]:
     fields = {name: value for name, value in point._asdict().items() if name != "weights"}
     return fields | {"projection_norm": found.projection_norm(point.eta)}
 
 
-def _limit(found: Model, tree: Lookahead) -> dict[str, Any]:
+def _limit(found: LinearProblem, tree: Lookahead) -> dict[str, Any]:
     limit = sampled_limit(found, tree.depth, tree.breadth)
     return {"depth": tree.depth, "breadth": tree.breadth} | (
         limit._asdict() if limit else {"q": None}

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mqjax.exact import guarantees
-from mqjax.exact.model import SMALL, Model, check_eta
+from mqjax.exact.model import SMALL, LinearProblem, check_eta
 from mqjax.exact.newton import Equation
 from mqjax.exact.stability import growth_rate
 from mqjax.lookahead.shape import Lookahead
@@ -35,7 +35,7 @@ class FixedPoint(NamedTuple):
     proof: str | None = None
 
 
-def fixed_point(model: Model, depth: int = 1, eta: float = 0.0) -> FixedPoint:
+def fixed_point(model: LinearProblem, depth: int = 1, eta: float = 0.0) -> FixedPoint:
     equation = Equation(model, Lookahead(depth).depth, check_eta(eta))
     proof = guarantees.proof_of_convergence(model, depth, eta)
     unique = proof is not None or guarantees.contracts(model, depth, eta)
@@ -73,7 +73,7 @@ def fixed_point(model: Model, depth: int = 1, eta: float = 0.0) -> FixedPoint:
     return best._replace(status="unique") if unique or complete else best
 
 
-def smallest_stable_eta(model: Model, depth: int = 1) -> float:
+def smallest_stable_eta(model: LinearProblem, depth: int = 1) -> float:
     """The η at which a stable fixed point first appears, on the way up from 0, to 4 digits or so.
 
     Stability need not be monotone in η; a stable stretch shorter than a factor of 2 can be missed.

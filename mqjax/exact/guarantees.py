@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from mqjax.exact.model import Model, check_eta
+from mqjax.exact.model import LinearProblem, check_eta
 
 _MARGIN = 1 - 1e-12  # a factor that is 1 up to rounding proves nothing
 
 
-def depths(model: Model) -> dict[str, int]:
+def depths(model: LinearProblem) -> dict[str, int]:
     """The smallest n with constant · γⁿ < 1, for each of L, κ and λ.
 
     From the first, the fixed point exists and is unique. Only the others make learning converge.
@@ -24,7 +24,7 @@ def depths(model: Model) -> dict[str, int]:
     return dict(zip(("contraction", "certified", "paper"), map(smallest, constants), strict=True))
 
 
-def eta_thresholds(model: Model) -> dict[str, float]:
+def eta_thresholds(model: LinearProblem) -> dict[str, float]:
     """Regularized Q-learning converges if η is above 0 and above either one."""
     gamma, inflow = model.discount, np.repeat(model.mu @ model.P, model.shape[1])
     with np.errstate(divide="ignore"):  # a pair that is reached and never sampled makes S2 infinite
@@ -37,7 +37,7 @@ def eta_thresholds(model: Model) -> dict[str, float]:
     }
 
 
-def contracts(model: Model, depth: int, eta: float) -> bool:
+def contracts(model: LinearProblem, depth: int, eta: float) -> bool:
     """Whether Proj_η Hⁿ is a contraction."""
     reach = model.discount**depth
     # The first slab of a large projection usually settles it.
@@ -47,7 +47,7 @@ def contracts(model: Model, depth: int, eta: float) -> bool:
     )
 
 
-def error_bound(model: Model, depth: int = 1, eta: float = 0.0) -> float | None:
+def error_bound(model: LinearProblem, depth: int = 1, eta: float = 0.0) -> float | None:
     """A bound on the fixed point's distance from q*, where Proj_η Hⁿ contracts."""
     if not contracts(model, depth, eta):
         return None
@@ -55,7 +55,7 @@ def error_bound(model: Model, depth: int = 1, eta: float = 0.0) -> float | None:
     return best / (1 - model.projection_norm(eta) * model.discount**depth)
 
 
-def proof_of_convergence(model: Model, depth: int = 1, eta: float = 0.0) -> str | None:
+def proof_of_convergence(model: LinearProblem, depth: int = 1, eta: float = 0.0) -> str | None:
     """Why learning with decaying steps converges from any start, at any breadth; or None."""
     reach, eta = model.discount**depth, check_eta(eta)
     if model.kappa * reach < _MARGIN:

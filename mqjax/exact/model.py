@@ -20,6 +20,7 @@ from mqjax.config.settings import single
 from mqjax.envs import FiniteMDP
 from mqjax.features import Table, Tabular
 from mqjax.lookahead.shape import Lookahead
+from mqjax.q.linear import LinearQ
 from mqjax.sources import Distribution
 from mqjax.training.experiment import Experiment
 
@@ -32,7 +33,7 @@ _ROWS_AT_ONCE = 128
 _LEAK = 1e-4  # of the largest |q|, whose rounding reaches all entries through shared features
 
 
-class Model:
+class LinearProblem:
     """What the analysis needs of an experiment. Tables of q are [S, A], and weights are [K].
 
     Norms are max norms over the pairs of non-terminal states. Tabular weights are in the order of
@@ -44,6 +45,7 @@ class Model:
         if not (
             isinstance(env, FiniteMDP)
             and isinstance(source, Distribution)
+            and isinstance(q, LinearQ)
             and isinstance(q.features, Table | Tabular)
         ):
             raise Refusal(
@@ -177,15 +179,15 @@ class Model:
         return max(self.projection_row_sums(eta))
 
 
-def model(problem: str | Mapping[str, Any] | Experiment | Model) -> Model:
+def model(problem: str | Mapping[str, Any] | Experiment | LinearProblem) -> LinearProblem:
     """The model of a problem's name or file, of settings, or of an experiment."""
-    if isinstance(problem, Model):
+    if isinstance(problem, LinearProblem):
         return problem
     if isinstance(problem, Experiment):
-        return Model(problem, getattr(problem.env, "assumptions", ()))
+        return LinearProblem(problem, getattr(problem.env, "assumptions", ()))
     settings = problem if isinstance(problem, Mapping) else {"problem": problem}
     config = Resolver()(single({"dtype": "float64", **settings}))
-    return Model(assemble(config), config.problem.assumptions)
+    return LinearProblem(assemble(config), config.problem.assumptions)
 
 
 def check_eta(eta: Any) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mqjax.exact.model import Matrix, Model, dense
+from mqjax.exact.model import LinearProblem, Matrix, dense
 
 Policies = Sequence[np.ndarray]  # an action per state, for each level from the leaves up
 
@@ -17,7 +17,7 @@ _MOST_STEPS = 50
 class Equation(NamedTuple):
     """w = fit(Hⁿ Xw + excess), where `excess` is 0 or the bias of the sampled target."""
 
-    model: Model
+    model: LinearProblem
     depth: int
     eta: float
     excess: np.ndarray | float = 0.0
@@ -98,19 +98,19 @@ class Equation(NamedTuple):
         return constant + from_leaves @ values, many
 
 
-def slope(model: Model, policies: Policies) -> Matrix:
+def slope(model: LinearProblem, policies: Policies) -> Matrix:
     """The derivative of X'D Hⁿ(Xw) by w, under these policies."""
     first, *later = _pairs_taken(model, policies)
     return _carried(model, later, model.X[first])
 
 
-def _pairs_taken(model: Model, policies: Policies) -> list[np.ndarray]:
+def _pairs_taken(model: LinearProblem, policies: Policies) -> list[np.ndarray]:
     """For each level, the row of X and of P that each state's action picks."""
     states, actions = model.shape
     return [np.arange(states) * actions + policy for policy in policies]
 
 
-def _carried(model: Model, rows: list[np.ndarray], leaves: Matrix | None) -> Matrix:
+def _carried(model: LinearProblem, rows: list[np.ndarray], leaves: Matrix | None) -> Matrix:
     """γⁿ X'DP ⋯ P `leaves`, through the pairs that each level takes; None is the identity."""
     for taken in rows:
         leaves = model.P[taken] if leaves is None else model.P[taken] @ leaves

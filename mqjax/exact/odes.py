@@ -16,11 +16,11 @@ from scipy.integrate import solve_ivp
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax.exact.fixed_points import fixed_point
-from mqjax.exact.model import Model, check_eta, dense
+from mqjax.exact.model import LinearProblem, check_eta, dense
 from mqjax.exact.newton import slope
 
 
-class Comparison(NamedTuple):
+class ComparisonSystems(NamedTuple):
     """Distances from w_η, each [times, K]."""
 
     lower: np.ndarray
@@ -29,7 +29,7 @@ class Comparison(NamedTuple):
 
 
 def mean_ode(
-    model: Model, times: Any, depth: int = 1, eta: float = 0.0, start: Any = None
+    model: LinearProblem, times: Any, depth: int = 1, eta: float = 0.0, start: Any = None
 ) -> np.ndarray:
     """The weights at each time, under the exact target, from `start` or the initial weights."""
     eta = check_eta(eta)
@@ -41,7 +41,9 @@ def mean_ode(
     return _integrate(velocity, _start(model, start), times)
 
 
-def comparison_systems(model: Model, times: Any, eta: float, start: Any = None) -> Comparison:
+def comparison_systems(
+    model: LinearProblem, times: Any, eta: float, start: Any = None
+) -> ComparisonSystems:
     """The three systems at depth 1, all from the weights `start`."""
     point = fixed_point(model, 1, eta)
     if point.weights is None or point.q is None:
@@ -55,10 +57,12 @@ def comparison_systems(model: Model, times: Any, eta: float, start: Any = None) 
         return model.discount * (model.XDP @ model.q(x).max(1)) - model.C @ x - eta * x
 
     mean = mean_ode(model, times, 1, eta, start) - point.weights
-    return Comparison(_integrate(lower, offset, times), mean, _integrate(upper, offset, times))
+    return ComparisonSystems(
+        _integrate(lower, offset, times), mean, _integrate(upper, offset, times)
+    )
 
 
-def ordering_holds(model: Model) -> bool:
+def ordering_holds(model: LinearProblem) -> bool:
     """Whether lower ≤ mean ≤ upper must last: X ≥ 0, and no M(Π) is negative off the diagonal."""
     features = dense(model.X)
     least = model.discount * (model.XDP @ features.reshape(*model.shape, -1).min(1)) - dense(
@@ -68,7 +72,7 @@ def ordering_holds(model: Model) -> bool:
     return bool(features.min() >= 0 and least.min() >= -1e-12 * model.spectrum[0].max())
 
 
-def _start(model: Model, start: Any) -> np.ndarray:
+def _start(model: LinearProblem, start: Any) -> np.ndarray:
     weights = checks.finite_array("start", model.initial_weights if start is None else start)
     checks.shape("start", weights, K=model.initial_weights.shape)
     return weights

@@ -11,12 +11,12 @@ from scipy import optimize
 from mqjax.exact import atoms, guarantees
 from mqjax.exact.atoms import Atoms
 from mqjax.exact.fixed_points import fixed_point
-from mqjax.exact.model import Model
+from mqjax.exact.model import LinearProblem
 from mqjax.exact.newton import Equation
 from mqjax.features import Tabular
 from mqjax.lookahead.shape import Lookahead
 from mqjax.lookahead.targets import build_targets
-from mqjax.q.base import LinearQ
+from mqjax.q.linear import LinearQ
 
 Method = Literal["exact", "binned", "sampled"]
 
@@ -50,7 +50,9 @@ class Limit(NamedTuple):
     bound: float | None
 
 
-def target_moments(model: Model, q: Any, depth: int, breadth: int = 1, seed: int = 0) -> Moments:
+def target_moments(
+    model: LinearProblem, q: Any, depth: int, breadth: int = 1, seed: int = 0
+) -> Moments:
     lookahead, q = Lookahead(depth, breadth), np.asarray(q, float)
     exact_mean, breadth = model.bellman(q, depth), lookahead.shape(model.env).draws
     if model.env.deterministic:
@@ -76,12 +78,12 @@ def target_moments(model: Model, q: Any, depth: int, breadth: int = 1, seed: int
     return Moments(samples.mean(-1), variance, np.sqrt(variance / draws), "sampled")
 
 
-def can_be_biased(model: Model, depth: int) -> bool:
+def can_be_biased(model: LinearProblem, depth: int) -> bool:
     """Bias comes from a max over several actions, each valued by random draws."""
     return depth > 1 and model.shape[1] > 1 and not model.env.deterministic
 
 
-def bias_bound(model: Model, q: Any, depth: int, breadth: int = 1) -> float:
+def bias_bound(model: LinearProblem, q: Any, depth: int, breadth: int = 1) -> float:
     """B, with 0 ≤ E τ_n − Hⁿq ≤ B. It shrinks as 1 / √m."""
     deviations = (
         np.sqrt(target_moments(model, q, j, breadth).variance.max()) for j in range(1, depth)
@@ -90,7 +92,9 @@ def bias_bound(model: Model, q: Any, depth: int, breadth: int = 1) -> float:
     return float(np.sqrt((model.shape[1] - 1) / breadth) * total)
 
 
-def sampled_limit(model: Model, depth: int, breadth: int = 1, eta: float = 0.0) -> Limit | None:
+def sampled_limit(
+    model: LinearProblem, depth: int, breadth: int = 1, eta: float = 0.0
+) -> Limit | None:
     """q_{n,m}, sought from the fixed point of the exact target. None if none is found."""
     Lookahead(depth, breadth).check_size(model.env)
     point = fixed_point(model, depth, eta)
@@ -145,7 +149,7 @@ def _solve(
     return model.q(weights), methods[-1]
 
 
-def _affordable_atoms(model: Model, depth: int, breadth: int) -> int:
+def _affordable_atoms(model: LinearProblem, depth: int, breadth: int) -> int:
     """The atoms that a distribution may keep, or 0 if there are too many pairs for this method."""
     if np.count_nonzero(model.env.transitions) * depth > 20_000:
         return 0
@@ -154,7 +158,9 @@ def _affordable_atoms(model: Model, depth: int, breadth: int) -> int:
     return bins if bins >= _FEWEST_ATOMS else 0
 
 
-def _distributions(model: Model, q: np.ndarray, depth: int, breadth: int, bins: int) -> list[Atoms]:
+def _distributions(
+    model: LinearProblem, q: np.ndarray, depth: int, breadth: int, bins: int
+) -> list[Atoms]:
     """τ_n for each pair, level by level from the leaves."""
     env, (states, actions) = model.env, model.shape
     transitions, rewards = np.asarray(env.transitions, float), np.asarray(env.rewards, float)

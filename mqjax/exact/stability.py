@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import sparse
 
-from mqjax.exact.model import Model, dense
+from mqjax.exact.model import LinearProblem, dense
 from mqjax.exact.newton import slope
 
 _DIRECTIONS = 64
@@ -16,7 +16,7 @@ _MOST_EIGENVALUES = 1000
 
 
 def growth_rate(
-    model: Model, q: np.ndarray, depth: int, eta: float, cheap: bool = False
+    model: LinearProblem, q: np.ndarray, depth: int, eta: float, cheap: bool = False
 ) -> float | None:
     """The worst exponent near the fixed point q, or None if it would take too long to find.
 
@@ -33,7 +33,7 @@ def growth_rate(
 
 
 @lru_cache(maxsize=64)
-def _without_decay(model: Model, packed: bytes, depth: int) -> float | None:
+def _without_decay(model: LinearProblem, packed: bytes, depth: int) -> float | None:
     greedy = np.frombuffer(packed, bool).reshape(depth, *model.shape)
     values, basis = model.spectrum
     if greedy.sum(2).max() > 1:
@@ -42,7 +42,7 @@ def _without_decay(model: Model, packed: bytes, depth: int) -> float | None:
     return float(np.linalg.eigvals(jacobian).real.max())
 
 
-def _with_ties(model: Model, greedy: np.ndarray) -> float | None:
+def _with_ties(model: LinearProblem, greedy: np.ndarray) -> float | None:
     values, basis = model.spectrum
     features, back = model.X @ basis, model.discount ** len(greedy) * (basis.T @ model.XDP)
     entries = model.P.nnz if sparse.issparse(model.P) else model.P.size

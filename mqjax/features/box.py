@@ -6,16 +6,14 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax.envs.base import Observation
 from mqjax.features.base import Features
+from mqjax.features.batched.factored import Coordinates
 
 MAX_FEATURES = 2**24
-
-Coordinates = tuple[Float[Array, "*batch"], ...]
 
 
 class OverBox(Features):
@@ -24,7 +22,7 @@ class OverBox(Features):
     low: tuple[float, ...] = eqx.field(static=True)
     high: tuple[float, ...] = eqx.field(static=True)
 
-    defined_by: ClassVar[str] = "encode"
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.1}
 
     def check_fits(self, observation: Any, num_states: int | None) -> None:
         if (given := getattr(observation, "shape", None)) != (len(self.low),):
@@ -33,9 +31,6 @@ class OverBox(Features):
                 f"{len(self.low)} dimensions. Observe a vector, and give low and high one entry "
                 "per element."
             )
-
-    def unpack(self, observation: Observation) -> Coordinates:
-        return tuple(observation)
 
     def _coordinates(self, observation: Observation) -> Coordinates:
         observation = jnp.asarray(observation, float)

@@ -1,7 +1,7 @@
 """Features that are written out in full, such as a user's function."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,11 +11,9 @@ from jaxtyping import Array, Float
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import traces
-from mqjax._xla.backend import Packed, separately
+from mqjax._xla.packed import Packed
 from mqjax.envs.base import Environment, Observation, first_state
-from mqjax.features.base import Amounts, Features, Weights, spread
-
-_NARROW = 64  # features up to which the batch, not φ, is the axis to vectorise
+from mqjax.features.base import Features
 
 
 class Dense(Features):
@@ -23,43 +21,6 @@ class Dense(Features):
 
     If φ depends on the action too, it also gives `num_actions`, and returns [A, K].
     """
-
-    defined_by: ClassVar[str] = "__call__"
-
-    @property
-    def is_wide(self) -> bool:
-        return self.size > _NARROW
-
-    @property
-    def batch_axis(self) -> int:
-        return 1 if self.is_wide else 2
-
-    def check_fits(self, observation: Observation, num_states: int | None) -> None:
-        phi = jax.eval_shape(lambda observation: jnp.asarray(self(observation)), observation)
-        if self.num_actions is None:
-            checks.shape("features(observation)", phi, K=(self.size,))
-        else:
-            checks.shape("features(observation)", phi, AK=(self.num_actions, self.size))
-
-    def unpack(self, observation: Observation) -> Float[Array, "#A K"]:
-        return jnp.atleast_2d(jnp.asarray(self(observation)))
-
-    def encode(self, unpacked: Float[Array, "*batch #A K"]) -> Array:
-        """As [A or 1, K, *batch], or if the map is wide, [A or 1, *batch, K]."""
-        return separately(jnp.moveaxis, unpacked, (-2, -1), (0, self._axis))
-
-    def values(self, weights: Weights, code: Array) -> Float[Array, "A *batch"]:
-        rows = spread(weights.reshape(-1, self.size, weights.shape[-1]), code.ndim - 2)
-        return (jnp.moveaxis(rows, 1, self._axis) * code.astype(rows.dtype)).sum(self._axis)
-
-    def add(self, weights: Weights, code: Array, amounts: Amounts) -> Weights:
-        terms = jnp.moveaxis(code.astype(weights.dtype), self._axis, 1) * amounts[:, None]
-        return weights + terms.sum(2 if self.num_actions is None else (0, 2))
-
-    @property
-    def _axis(self) -> int:
-        """Of the features, in a code."""
-        return -1 if self.is_wide else 1
 
 
 class Function(Dense):

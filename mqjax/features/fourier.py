@@ -11,17 +11,18 @@ from jaxtyping import Array, Float
 
 from mqjax._util import checks
 from mqjax._xla.arrays import merge_axes
-from mqjax._xla.backend import separately
+from mqjax._xla.hints import separately
 from mqjax._xla.trigonometry import sincos
 from mqjax.envs.base import Observation
-from mqjax.features.base import Amounts, Code, Weights
-from mqjax.features.box import Coordinates, checked_box
-from mqjax.features.factored import Factor, ProductFeatures, outer
+from mqjax.features.batched.base import Batched
+from mqjax.features.batched.factored import Coordinates, Difference, Factor, outer
+from mqjax.features.box import checked_box
+from mqjax.features.factored import Factored
 
 Waves = tuple[Factor, Factor]  # sines and cosines
 
 
-class Fourier(ProductFeatures):
+class Fourier(Factored):
     """cos(π c · x) for every c in {0 … order}^D, in row-major order.
 
     x is mapped to [0, 1] and held there, and φ is divided by √K, so that |φ| ≤ 1.
@@ -52,14 +53,9 @@ class Fourier(ProductFeatures):
         first = reduce(_sums, waves[:half], (zero, zero + self.size**-0.5))
         return [both[not of_sines] for both in (first, reduce(_sums, waves[half:]))]
 
-    def encode(self, unpacked: Coordinates) -> Code:
-        return [self._coded(partial(self.factors, of_sines=x), unpacked) for x in (False, True)]
-
-    def values(self, weights: Weights, code: Code) -> Float[Array, "A *batch"]:
-        return super().values(weights, code[0]) - super().values(weights, code[1])
-
-    def add(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
-        return super().add(super().add(weights, code[0], amounts), code[1], -amounts)
+    def batched(self) -> Batched:
+        sines = partial(self.factors, of_sines=True)
+        return Difference(self._product_of(self.factors), self._product_of(sines))
 
     def _waves(self, x: Float[Array, "*batch"]) -> Waves:
         return sincos(np.pi * x * lax.broadcasted_iota(x.dtype, (self.order + 1, *x.shape), 0))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import mul
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -13,12 +13,13 @@ from jaxtyping import Array, Float
 from mqjax._util import checks
 from mqjax._util.spelling import choice
 from mqjax._xla.arrays import total
-from mqjax._xla.backend import separately
-from mqjax.features.box import Coordinates, checked_bins, checked_box
-from mqjax.features.factored import Factor, ProductFeatures
+from mqjax._xla.hints import separately
+from mqjax.features.batched.factored import Coordinates, Factor
+from mqjax.features.box import checked_bins, checked_box
+from mqjax.features.factored import Factored
 
 
-class Gaussian(ProductFeatures):
+class Gaussian(Factored):
     """One bump at the middle of each cell, in row-major order.
 
     Args:
@@ -31,6 +32,8 @@ class Gaussian(ProductFeatures):
     bins: tuple[int, ...] = eqx.field(static=True)
     width: Float[Array, ""]
     norm: str = eqx.field(static=True)
+
+    training_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.03}
 
     def __init__(
         self,
@@ -46,6 +49,10 @@ class Gaussian(ProductFeatures):
         self.norm = choice("norm", norm, ("euclidean", "sum"))
         width = default_width(min(self.bins)) if width is None else width
         self.width = checks.scalar("width", width, "(0, inf)", "Use a width in cells, such as 1.")
+
+    @classmethod
+    def derived_defaults(cls, settings: dict[str, Any], env: Any) -> dict[str, Any]:
+        return {"width": default_width(settings["bins"])} if settings["bins"] else {}
 
     @property
     def shape(self) -> tuple[int, ...]:

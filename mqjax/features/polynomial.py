@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from mqjax._util import checks
-from mqjax.features.box import Coordinates, checked_box
-from mqjax.features.factored import Factor, ProductFeatures
+from mqjax.features.batched.factored import Coordinates, Factor
+from mqjax.features.box import checked_box
+from mqjax.features.factored import Factored
 
 
-class Polynomial(ProductFeatures):
+class Polynomial(Factored):
     """Every product of powers 0 … `order` of the coordinates, in row-major order.
 
     Coordinates are mapped to [-1, 1] and held there, and φ is divided by √K, so that |φ| ≤ 1.

@@ -1,64 +1,36 @@
 """Features of which only a few are active at a time. Their length costs memory, but no time."""
 
 import abc
-from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from mqjax._util import checks
-from mqjax._xla.arrays import add_columns, columns, merge_axes, sum_over_rows
-from mqjax._xla.backend import separately
 from mqjax.envs.base import Observation
-from mqjax.features.base import Amounts, Features, Weights
-
-Active = tuple[Int[Array, "active *batch"], Float[Array, "active *batch"]]
+from mqjax.features.base import Features
+from mqjax.features.batched.base import Batched
+from mqjax.features.batched.sparse import Active, ByIndex
 
 
 class Sparse(Features):
     """A subclass gives `size` and `active`."""
 
-    defined_by: ClassVar[str] = "active"
-
     @abc.abstractmethod
     def active(self, observation: Observation) -> Active:
         """A fixed number of indices into φ, and the values there. Repeated indices add up."""
 
-    @property
-    def batch_axis(self) -> int:
-        return 1
-
-    def products(self, num_actions: int) -> int:
-        return 256 * num_actions  # a dozen lookups, each as slow as a vector of multiplications
-
     def __call__(self, observation: Observation) -> Float[Array, " K"]:
-        indices, values = self._checked(checks.as_arrays(observation))
+        indices, values = self.checked_active(checks.as_arrays(observation))
         return jnp.zeros(self.size, values.dtype).at[indices].add(values)
 
     def check_fits(self, observation: Observation, num_states: int | None) -> None:
-        jax.eval_shape(self._checked, observation)
+        jax.eval_shape(self.checked_active, observation)
 
-    def unpack(self, observation: Observation) -> Any:
-        return self._checked(observation)
+    def batched(self) -> Batched:
+        return ByIndex(self)
 
-    def encode(self, unpacked: Any) -> Active:
-        return separately(jax.tree.map, lambda x: jnp.moveaxis(x, -1, 0), unpacked)
-
-    def values(self, weights: Weights, code: Active) -> Float[Array, "A *batch"]:
-        indices, values = code
-        terms = columns(weights, indices) * values.astype(weights.dtype)
-        return sum_over_rows(terms.swapaxes(0, 1))
-
-    def add(self, weights: Weights, code: Active, amounts: Amounts) -> Weights:
-        indices, values = code
-        changes = amounts[:, None] * values.astype(weights.dtype)
-        lanes = indices.shape[-1]
-        return add_columns(
-            weights, merge_axes(indices, 2), changes.reshape(len(amounts), -1, lanes)
-        )
-
-    def _checked(self, observation: Observation) -> Active:
+    def checked_active(self, observation: Observation) -> Active:
         indices, values = map(jnp.asarray, self.active(observation))
         checks.shape("the indices from features.active", indices, N=(indices.size,))
         checks.shape("the values from features.active", values, N=indices.shape)

@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from mqjax._util import checks
-from mqjax._xla.backend import separately
+from mqjax._util.overrides import outranks
 from mqjax.envs.base import Observation
-from mqjax.features.box import Coordinates, OverBox, checked_bins, checked_box
-from mqjax.features.sparse import Active, Sparse
+from mqjax.features.batched.base import Batched
+from mqjax.features.batched.factored import Coordinates
+from mqjax.features.batched.sparse import Active, Tiles
+from mqjax.features.box import OverBox, checked_bins, checked_box
+from mqjax.features.sparse import Sparse
 
 
 class Tile(OverBox, Sparse):
@@ -53,12 +56,14 @@ class Tile(OverBox, Sparse):
         return self.tilings * math.prod(count + 1 for count in self.bins)
 
     def active(self, observation: Observation) -> Active:
-        return self.encode(self._coordinates(observation))
+        return self.tiles(self._coordinates(observation))
 
-    def encode(self, unpacked: Coordinates) -> Active:
-        return separately(self._tiles, self._fractions(unpacked))
+    def batched(self) -> Batched:
+        return super().batched() if outranks(self, "active", "tiles") else Tiles(self)
 
-    def _tiles(self, fractions: Coordinates) -> Active:
+    def tiles(self, coordinates: Coordinates) -> Active:
+        """Elementwise in the coordinates, which may be numbers or arrays of one shape."""
+        fractions = self._fractions(coordinates)
         index = tiling = lax.broadcasted_iota(jnp.int32, (self.tilings, *fractions[0].shape), 0)
         for x, bins, step in zip(fractions, self.bins, self.displacement, strict=True):
             shift = lax.rem(step % self.tilings * tiling, jnp.int32(self.tilings))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,10 +12,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax._xla import backend, layout
+from mqjax._xla import layout
 from mqjax._xla.arrays import as_jax, merge_axes
 from mqjax._xla.closures import Captured
+from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream, as_key, uniform
+from mqjax._xla.tracing import is_tracing
 from mqjax.envs.base import (
     Environment,
     State,
@@ -24,24 +25,16 @@ from mqjax.envs.base import (
     check_pairs,
     check_states,
     first_state,
-    if_random,
     is_deterministic,
     widened,
 )
 from mqjax.envs.check import refuse_unsound
 from mqjax.envs.episodes import greedy, greedy_returns, required_limit
 from mqjax.envs.precision import for_present_mode
+from mqjax.lookahead.search import targets_in
 from mqjax.lookahead.shape import Lookahead
-from mqjax.lookahead.tree import Forest, stepping
-from mqjax.q.base import (
-    QFunction,
-    TrainableQ,
-    digest_in,
-    dtype_of,
-    needs_capture,
-    numbers_per_leaf,
-    values_in,
-)
+from mqjax.q.base import QFunction, TrainableQ
+from mqjax.q.calling import digest_in, dtype_of, needs_capture, numbers_per_leaf, values_in
 
 MAX_EPISODES = 2**20
 _BY_Q_ALONE = "Use depth=0 to act by q alone."
@@ -68,7 +61,7 @@ def act(
     state = checks.as_arrays(state)
     check_pairs(env, state, 0)
     action, is_blind = _act(as_key(key), policy, state)
-    if not backend.is_tracing() and is_blind:
+    if not is_tracing() and is_blind:
         raise Refusal(
             "q is NaN in this state or below it, so no action is best. Its run has diverged, or "
             "the observation is one that its features do not cover."
@@ -120,14 +113,11 @@ class _Policy(NamedTuple):
             return values_in(env, q, states, (count,)).astype(dtype)
         root = lax.broadcasted_iota(jnp.int32, (self.trees, count), 0)
         states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
-        noise, states, actions = merge_axes(
-            (if_random(env, streams.fork(root)), states, root % env.num_actions), 2
+        noise, states, actions = merge_axes((streams.fork(root), states, root % env.num_actions), 2)
+        max_leaves = layout.leaves_each(root.size, numbers_per_leaf(env, q, states, root.size))
+        targets = targets_in(
+            env, q, lookahead, discount.astype(dtype), noise, states, actions, max_leaves
         )
-        forest = Forest(
-            lookahead.shape(env), stepping(env), noise, states, actions, discount.astype(dtype)
-        )
-        most_leaves = layout.leaves_each(root.size, numbers_per_leaf(env, q, states, root.size))
-        targets, _ = forest.targets(partial(values_in, env, q), most_leaves)
         return targets.reshape(-1, env.num_actions, count).mean(0)
 
 
@@ -154,7 +144,7 @@ def _policy(
     return _Policy(env, q, lookahead, checked, digest_in(env, q))
 
 
-@backend.Compiled
+@Compiled
 def _act(key: PRNGKeyArray, policy: _Policy, state: State) -> tuple[Array, Array]:
     """The action, and whether any value was NaN."""
     policy = as_jax(policy)
@@ -166,7 +156,7 @@ def _act(key: PRNGKeyArray, policy: _Policy, state: State) -> tuple[Array, Array
     return greedy(values, uniform(stream.fork(1).first, values.dtype))[0], jnp.isnan(values).any()
 
 
-@backend.Compiled
+@Compiled
 def _evaluate(key: PRNGKeyArray, policy: _Policy, episodes: int, time_limit: int) -> Array:
     policy, streams = as_jax(policy), Stream.from_keys(key).fork(jnp.arange(episodes))
 

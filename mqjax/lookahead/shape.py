@@ -1,11 +1,4 @@
-"""The shape of the lookahead tree of multi Q-learning (Carvalho, Santos, Melo; arXiv:2309.16819).
-
-    τ_n(s, a) = r                                                 if the step terminates
-              = r + γ max_a' q(s', a')                            if n = 1
-              = r + γ max_a' mean of m draws of τ_{n-1}(s', a')   otherwise
-
-`forest` grows and values such trees.
-"""
+"""The settings of a tree, and the shape that they give it in an environment."""
 
 import math
 from dataclasses import dataclass
@@ -35,7 +28,12 @@ class Shape(NamedTuple):
     @property
     def fan(self) -> int:
         """Children per node."""
-        return self.actions * self.draws * (1 + self.double)
+        return self.actions * self.draws * self.sets
+
+    @property
+    def sets(self) -> int:
+        """Of draws."""
+        return 2 if self.double else 1
 
     @property
     def full_levels(self) -> int:

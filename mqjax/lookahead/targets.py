@@ -13,11 +13,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax._xla import backend, layout, workers
+from mqjax._xla import layout, workers
 from mqjax._xla.arrays import as_jax
 from mqjax._xla.closures import Captured
+from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream, as_key
+from mqjax._xla.hints import separately
 from mqjax._xla.layout import Layout
+from mqjax._xla.packed import Packed
 from mqjax.envs.base import (
     Environment,
     Observation,
@@ -25,21 +28,13 @@ from mqjax.envs.base import (
     check_interface,
     check_pairs,
     check_states,
-    if_random,
     widened,
 )
 from mqjax.envs.check import refuse_unsound
+from mqjax.lookahead.search import targets_in
 from mqjax.lookahead.shape import Lookahead
-from mqjax.lookahead.tree import Forest, stepping
-from mqjax.q.base import (
-    QFunction,
-    TrainableQ,
-    digest_in,
-    dtype_of,
-    needs_capture,
-    numbers_per_leaf,
-    values_in,
-)
+from mqjax.q.base import QFunction
+from mqjax.q.calling import digest_in, dtype_of, is_wide, needs_capture, numbers_per_leaf
 
 
 def build_target(
@@ -109,7 +104,7 @@ class Request(NamedTuple):
         shares, chunks, shape = self._layout()
         if shares == 1:
             return _all_targets(self, chunks, shape)
-        packed = backend.Packed.of(self)
+        packed = Packed.of(self)
         jobs = [partial(_share, packed, np.int32(i * chunks), chunks, shape) for i in range(shares)]
         return _join(workers.run_short(jobs), self.actions.size)
 
@@ -118,10 +113,10 @@ class Request(NamedTuple):
         shares, chunks, shape = self._layout()
         if shares == 1:
             return _all_targets.peak_bytes(self, chunks, shape)
-        return shares * _share.peak_bytes(backend.Packed.of(self), np.int32(0), chunks, shape)
+        return shares * _share.peak_bytes(Packed.of(self), np.int32(0), chunks, shape)
 
     def _layout(self) -> tuple[int, int, Layout]:
-        wide = isinstance(self.q, TrainableQ) and self.q.features.is_wide
+        wide = is_wide(self.q)
         tree, roots = self.lookahead.shape(self.env), self.actions.size
         numbers = partial(numbers_per_leaf, self.env, self.q, self.states, roots)
         shares, shape = layout.for_roots(roots, tree.leaves, tree.evaluations, wide, numbers)
@@ -158,30 +153,28 @@ def _chunks(request: Request, first: ArrayLike, chunks: int, shape: Layout) -> A
     def chunk(index: Array) -> Array:
         roots = jnp.minimum(index * shape.lanes + jnp.arange(shape.lanes), actions.size - 1)
         streams = stream.fork(roots) if actions.ndim else jax.tree.map(lambda x: x[None], stream)
-        starts, taken = backend.separately(jax.tree.map, lambda x: x[roots], pairs)
-        forest = Forest(
-            lookahead.shape(env), stepping(env), if_random(env, streams), starts, taken, discount
-        )
-        return forest.targets(partial(values_in, env, q), max(shape.room // shape.lanes, 1)).values
+        starts, taken = separately(jax.tree.map, lambda x: x[roots], pairs)
+        max_leaves = max(shape.max_leaves // shape.lanes, 1)
+        return targets_in(env, q, lookahead, discount, streams, starts, taken, max_leaves)
 
     if not actions.size:
         return jnp.zeros(0, discount.dtype)
     return lax.stop_gradient(lax.map(chunk, first + jnp.arange(chunks)).ravel())
 
 
-@backend.Compiled
+@Compiled
 def _observation(env: Environment, states: State, batch_axes: int, digest: Hashable) -> Observation:
     """Of one of `states`, for its shapes."""
     one = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[batch_axes:]), states)
     return env.observe(widened(env, one))
 
 
-@backend.Compiled
-def _share(request: backend.Packed, first: Array, chunks: int, shape: Layout) -> Array:
+@Compiled
+def _share(request: Packed, first: Array, chunks: int, shape: Layout) -> Array:
     return _chunks(request.unpacked(), first, chunks, shape)
 
 
-@backend.Compiled
+@Compiled
 def _all_targets(request: Request, chunks: int, shape: Layout) -> Array:
     return _chunks(request, 0, chunks, shape)[: request.actions.size].reshape(request.actions.shape)
 

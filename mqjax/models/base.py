@@ -1,28 +1,26 @@
 """The interface between the training loop and a learned model.
 
-A model steps observations, not the simulator's states. What it has learned, its *knowledge*, is a
-pytree with one part for each run.
+A model steps observations, not the simulator's states. What it has learned is its *fit*, a pytree
+with one part for each run.
 """
 
 import abc
-from collections.abc import Callable
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax._util.refusal import Refusal
 from mqjax._xla.draws import Stream
 from mqjax.envs.base import Environment, Observation
 from mqjax.envs.experience import Experience
-from mqjax.lookahead.tree import Outcome
+from mqjax.lookahead.simulators import Outcome
 from mqjax.sources import Logged
+from mqjax.sources.base import Pool
 
-Knowledge: TypeAlias = PyTree
+Fit: TypeAlias = PyTree
 Steps = tuple[Experience, Int[Array, "steps lanes"]]
-Pool = Callable[[UInt32[Array, "steps lanes"]], Steps]
-"""A uniform draw from the real steps at hand, for each word of random bits."""
 
 ERRORS = "model_error", "model_reward_error", "model_termination_error"
 
@@ -33,7 +31,7 @@ class Model(eqx.Module):
     logs: Logged | None
 
     has_gaps: ClassVar[bool] = False  # whether it can say that it has never seen a pair
-    is_wide: ClassVar[bool] = False  # see `Features.is_wide`
+    is_wide: ClassVar[bool] = False  # see `Batched.is_wide`
 
     def with_logs(self, env: Environment, logs: Logged) -> Self:
         """This model, to be fitted to `logs` before training begins."""
@@ -41,35 +39,33 @@ class Model(eqx.Module):
         return eqx.tree_at(lambda model: model.logs, self, logs, is_leaf=lambda x: x is None)
 
     @abc.abstractmethod
-    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Knowledge: ...
+    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Fit: ...
 
     @abc.abstractmethod
-    def note(self, knowledge: Knowledge, fresh: Steps) -> Knowledge:
+    def update(self, fit: Fit, fresh: Steps) -> Fit:
         """Take in real steps, each once."""
 
-    def practise(
-        self, knowledge: Knowledge, pool: Pool, streams: Stream, steps: int | None
-    ) -> Knowledge:
+    def train(self, fit: Fit, pool: Pool, streams: Stream, steps: int | None) -> Fit:
         """Go over old steps again: for `steps` of play, or with None, ahead of all training."""
-        return knowledge
+        return fit
 
     @abc.abstractmethod
     def step(
         self,
-        knowledge: Knowledge,
+        fit: Fit,
         streams: Stream,
         observations: Observation,
         actions: Int[Array, "children #parents roots"],
     ) -> Outcome:
-        """A `forest.Simulator`. The roots are whole rows of lanes, one after another."""
+        """As `Simulator.step`. The roots are whole rows of lanes, one after another."""
 
     @abc.abstractmethod
-    def errors(self, knowledge: Knowledge, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+    def errors(self, fit: Fit, unseen: Steps) -> Float[Array, "3 steps lanes"]:
         """How far off each prediction is, in the order of `ERRORS`."""
 
     @abc.abstractmethod
     def numbers(self, env: Environment) -> tuple[int, int]:
-        """Roughly how many one run's knowledge holds, and how many a step multiplies."""
+        """Roughly how many one run's fit holds, and how many a step multiplies."""
 
     def check_fits(self, env: Environment) -> None:
         if self.num_actions != env.num_actions:
@@ -77,3 +73,18 @@ class Model(eqx.Module):
                 f"the model has {self.num_actions} actions, but the environment has "
                 f"{env.num_actions}. Make the model from this environment."
             )
+
+
+class OfModel(NamedTuple):
+    """A model and what it has learned, as the `Simulator` of a tree."""
+
+    model: Model
+    fit: Fit
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.model.has_gaps
+
+    def step(self, streams: Stream | None, states: Observation, actions: Array) -> Outcome:
+        assert streams is not None
+        return self.model.step(self.fit, streams, states, actions)

@@ -13,12 +13,12 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._util.state_numbers import state_number
 from mqjax._xla.arrays import add_columns, columns, repeat, sum_over_rows, take
-from mqjax._xla.backend import separately
 from mqjax._xla.draws import Stream, below
+from mqjax._xla.hints import separately
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import Environment, count_observations
 from mqjax.envs.experience import Unsimulated
-from mqjax.lookahead.tree import Outcome
+from mqjax.lookahead.simulators import Outcome
 from mqjax.models.base import Model, Steps
 from mqjax.sources import Logged
 
@@ -83,9 +83,9 @@ class Counts(Model):
         empty = jnp.zeros(shape, jnp.int32)
         return Tables(empty, empty, jnp.zeros(shape, dtype))
 
-    def note(self, knowledge: Tables, fresh: Steps) -> Tables:
+    def update(self, fit: Tables, fresh: Steps) -> Tables:
         steps = *self._entries(fresh), fresh[0].reward
-        lanes = knowledge.totals.shape[-1]
+        lanes = fit.totals.shape[-1]
 
         def count(index: Array, tables: Tables) -> Tables:
             pair, outcome, reward = (jnp.broadcast_to(x, (1, lanes)) for x in take(steps, index))
@@ -99,26 +99,25 @@ class Counts(Model):
             )
             return Tables(*map(add_columns, tables, [pair] * 3, changes))
 
-        return repeat(len(fresh[1]), count, knowledge)
+        return repeat(len(fresh[1]), count, fit)
 
-    def step(
-        self, knowledge: Tables, streams: Stream, observations: Array, actions: Array
-    ) -> Outcome:
+    def step(self, fit: Tables, streams: Stream, observations: Array, actions: Array) -> Outcome:
         pairs = state_number(observations) * self.num_actions + actions
         pairs = jnp.broadcast_to(pairs, streams.first.shape)
-        by_lane = separately(jnp.reshape, pairs, (-1, knowledge.totals.shape[-1]))
+        by_lane = separately(jnp.reshape, pairs, (-1, fit.totals.shape[-1]))
         outcomes, totals, rewards = separately(
-            lambda: [columns(x, by_lane).reshape(-1, *pairs.shape) for x in knowledge]
+            lambda: [columns(x, by_lane).reshape(-1, *pairs.shape) for x in fit]
         )
         visit = separately(below, streams.first, jnp.maximum(totals[-1], 1))
         drawn = (totals - _visits(totals) <= visit) & (visit < totals)
         outcome, reward = (sum_over_rows(jnp.where(drawn, x, 0)) for x in (outcomes, rewards))
-        after = jnp.maximum(outcome, 0).astype(observations.dtype)
-        return Outcome(after, reward, outcome == _ENDED, totals[-1] > 0)
+        known = totals[-1] > 0
+        after = jnp.where(known, jnp.maximum(outcome, 0).astype(observations.dtype), observations)
+        return Outcome(after, reward, outcome == _ENDED, known)
 
-    def errors(self, knowledge: Tables, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+    def errors(self, fit: Tables, unseen: Steps) -> Float[Array, "3 steps lanes"]:
         pairs, outcome = self._entries(unseen)
-        outcomes, totals, rewards = (columns(table, pairs) for table in knowledge)
+        outcomes, totals, rewards = (columns(table, pairs) for table in fit)
         shares = _visits(totals).astype(rewards.dtype) / jnp.maximum(totals[-1], 1)
         reward = rewards[0] + (shares * (rewards - rewards[0])).sum(0)  # exact if all are equal
         right, ends = (jnp.where(outcomes == x, shares, 0).sum(0) for x in (outcome, _ENDED))

@@ -13,21 +13,21 @@ from jaxtyping import Array, Float, PyTree
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax._xla.arrays import cast, repeat
+from mqjax._xla.arrays import cast, over_lanes, repeat
 from mqjax._xla.draws import Stream
 from mqjax._xla.products import written_out
 from mqjax.envs.base import Environment, first_state
 from mqjax.envs.experience import Experience
-from mqjax.lookahead.tree import Outcome
-from mqjax.models.base import Model, Pool, Steps
+from mqjax.lookahead.simulators import Outcome
+from mqjax.models.base import Model, Steps
 from mqjax.q.mlp import MLP
-from mqjax.q.network import over_lanes
+from mqjax.sources.base import Pool
 
 _BATCH = 64
 _STEPS_PER_UPDATE = 8  # of play
 
 
-class Fit(NamedTuple):
+class NetworkFit(NamedTuple):
     """Every array leads with the lanes. The statistics are of `_columns`."""
 
     network: MLP
@@ -74,56 +74,58 @@ class Network(Model):
         self.rate = float(checks.scalar("model_rate", model_rate, "(0, inf)", "Use 0.003, say."))
         self.updates = checks.count("model_updates", model_updates, "Use 10000, say.", most=10**7)
 
-    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Fit:
-        def one(key: Array) -> Fit:
+    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> NetworkFit:
+        def one(key: Array) -> NetworkFit:
             network = cast(MLP(key, self._sizes), dtype)
             # Until it has learned something, it predicts the mean.
             network = eqx.tree_at(lambda mlp: mlp.layers[-1][0], network, replace_fn=jnp.zeros_like)
             statistics = jnp.zeros(2 * self._sizes[-1] - 3, dtype)
             moments = self._optimizer(None).init(network)
-            return Fit(network, moments, jnp.zeros((), dtype), statistics, statistics)
+            return NetworkFit(network, moments, jnp.zeros((), dtype), statistics, statistics)
 
         return jax.vmap(one)(streams.keys())
 
-    def note(self, knowledge: Fit, fresh: Steps) -> Fit:
+    def update(self, fit: NetworkFit, fresh: Steps) -> NetworkFit:
         """Merge the statistics (Chan, Golub and LeVeque, 1979)."""
         new = _columns(fresh[0])
-        seen = knowledge.seen + len(new)
-        share, shift = (len(new) / seen)[:, None], new.mean(0) - knowledge.mean
-        variance = (1 - share) * (knowledge.variance + share * shift**2) + share * new.var(0)
-        return knowledge._replace(seen=seen, mean=knowledge.mean + share * shift, variance=variance)
+        seen = fit.seen + len(new)
+        share, shift = (len(new) / seen)[:, None], new.mean(0) - fit.mean
+        variance = (1 - share) * (fit.variance + share * shift**2) + share * new.var(0)
+        return fit._replace(seen=seen, mean=fit.mean + share * shift, variance=variance)
 
-    def practise(self, knowledge: Fit, pool: Pool, streams: Stream, steps: int | None) -> Fit:
+    def train(self, fit: NetworkFit, pool: Pool, streams: Stream, steps: int | None) -> NetworkFit:
         optimizer = self._optimizer(steps)
 
-        def descend(fit: Fit, batch: Steps) -> Fit:
+        def descend(fit: NetworkFit, batch: Steps) -> NetworkFit:
             gradient = written_out(jax.grad(self._loss), fit.network, fit, batch)
             change, moments = optimizer.update(gradient, fit.moments)
             return fit._replace(network=eqx.apply_updates(fit.network, change), moments=moments)
 
-        def update(index: Array, fit: Fit) -> Fit:
+        def update(index: Array, fit: NetworkFit) -> NetworkFit:
             batch = pool(streams.fork(index).fork(jnp.arange(_BATCH)[:, None]).first)
             return over_lanes(descend, fit, batch, out_axis=0)
 
         updates = self.updates if steps is None else -(-steps // _STEPS_PER_UPDATE)
-        return repeat(updates, update, knowledge)
+        return repeat(updates, update, fit)
 
-    def step(self, knowledge: Fit, streams: Stream, observations: Array, actions: Array) -> Outcome:
-        nodes, lanes = streams.first.shape, len(knowledge.seen)
+    def step(
+        self, fit: NetworkFit, streams: Stream, observations: Array, actions: Array
+    ) -> Outcome:
+        nodes, lanes = streams.first.shape, len(fit.seen)
         observations = jnp.broadcast_to(observations, nodes + self.observed)
         pairs = (
             observations.reshape(-1, lanes, *self.observed),
             jnp.broadcast_to(actions, nodes).reshape(-1, lanes),
         )
-        predicted = over_lanes(self._predict, knowledge, pairs)
+        predicted = over_lanes(self._predict, fit, pairs)
         after, reward, ends = (x.reshape(*nodes, *x.shape[2:]) for x in predicted)
         return Outcome(after, reward, ends)
 
-    def errors(self, knowledge: Fit, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+    def errors(self, fit: NetworkFit, unseen: Steps) -> Float[Array, "3 steps lanes"]:
         real, actions = unseen
-        after, reward, ends = over_lanes(self._predict, knowledge, (real.observation, actions))
+        after, reward, ends = over_lanes(self._predict, fit, (real.observation, actions))
         changes = slice(self._sizes[-1] - 2, -1)
-        usual = jnp.sqrt(knowledge.variance + knowledge.mean**2)[:, changes]
+        usual = jnp.sqrt(fit.variance + fit.mean**2)[:, changes]
         misses = abs(after - real.after).reshape(*actions.shape, -1) / jnp.where(
             usual > 0, usual, 1
         )
@@ -151,21 +153,21 @@ class Network(Model):
         falling = optax.cosine_decay_schedule(self.rate, self.updates, float(steps is not None))
         return optax.adam(falling)
 
-    def _outputs(self, network: MLP, fit: Fit, observations: Array, actions: Array) -> Array:
+    def _outputs(self, network: MLP, fit: NetworkFit, observations: Array, actions: Array) -> Array:
         """The change and the reward, both in standard units, and the logit of termination."""
         flat = observations.reshape(len(actions), -1)
         inputs = _standard(flat, fit, slice(flat.shape[1]))
         taken = jax.nn.one_hot(actions, self.num_actions, dtype=inputs.dtype)
         return jax.vmap(network)(jnp.concatenate([inputs, taken], 1))
 
-    def _predict(self, fit: Fit, pairs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+    def _predict(self, fit: NetworkFit, pairs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         outputs = written_out(self._outputs, fit.network, fit, *pairs)
         own = slice(self._sizes[-1] - 2, None)
         values = fit.mean[own] + jnp.sqrt(fit.variance[own]) * outputs[:, :-1]
         after = pairs[0] + values[:, :-1].reshape(pairs[0].shape)
         return after, values[:, -1], lax.logistic(outputs[:, -1])
 
-    def _loss(self, network: MLP, fit: Fit, batch: Steps) -> Float[Array, ""]:
+    def _loss(self, network: MLP, fit: NetworkFit, batch: Steps) -> Float[Array, ""]:
         (real, actions), own = batch, slice(self._sizes[-1] - 2, None)
         outputs = self._outputs(network, fit, real.observation, actions)
         misses = outputs[:, :-1] - _standard(_columns(real)[:, own], fit, own)
@@ -182,7 +184,7 @@ def _columns(real: Experience) -> Float[Array, "*batch columns"]:
     return jnp.concatenate([before, change, flat(real.reward)], -1)
 
 
-def _standard(values: Array, fit: Fit, columns: slice) -> Array:
+def _standard(values: Array, fit: NetworkFit, columns: slice) -> Array:
     mean, spread = fit.mean[columns], jnp.sqrt(fit.variance[columns])
     # A constant's spread is only rounding, which must not be magnified.
     return (values - mean) / jnp.where(spread > 1e-5 * abs(mean), spread, 1)

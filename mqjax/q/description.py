@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mqjax._xla.backend import Packed, is_key
+from mqjax._xla.packed import Packed, is_key
 
 Description = dict[str, Any]  # by the path to each part, such as "q.features.bins"
 

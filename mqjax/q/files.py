@@ -14,29 +14,33 @@ import numpy as np
 from mqjax._util import checks, storage
 from mqjax._util.refusal import Refusal
 from mqjax._util.storage import Arrays, Header
-from mqjax._xla.backend import Packed
 from mqjax._xla.named_arrays import arrays_of, with_arrays
-from mqjax.config import catalog, user_code
+from mqjax._xla.packed import Packed
+from mqjax.features import Fourier, Gaussian, Polynomial, Table, Tabular
 from mqjax.features.tile import Tile, coprime_displacement, odd_displacement
-from mqjax.q.base import LinearQ, NetworkQ, TrainableQ
-from mqjax.q.description import ROUNDING, describe, differences
+from mqjax.q.base import TrainableQ
+from mqjax.q.description import ROUNDING, Description, describe, differences
+from mqjax.q.linear import LinearQ
 from mqjax.q.mlp import MLP
-from mqjax.q.network import Network
+from mqjax.q.network import NetworkQ
 
 _FIX = "Name a file that save_q wrote."
+_BUILT_IN: dict[str, Any] = {
+    kind.__name__.lower(): kind for kind in (Tabular, Table, Gaussian, Tile, Fourier, Polynomial)
+}
 
 
 def save_q(path: str | os.PathLike[str], q: TrainableQ) -> None:
     """Write q, which may hold a batch of runs. An old file is replaced whole, or not at all."""
     checks.instance("q", q, TrainableQ, "run.q, an mq.LinearQ or an mq.NetworkQ")
-    once = arrays_of(first := _first_run(q))
+    once = _arrays(first := _first_run(q))
     # What all runs share, such as a table of features, is stored only once.
-    batched = {k: x for k, x in arrays_of(q).items() if k == "weights" or (x != once[k]).any()}
+    batched = {k: x for k, x in _arrays(q).items() if k == "weights" or (x != once[k]).any()}
     name, arguments = _built_in(first)
     about = {
         "features": name,
         "arguments": arguments,
-        "structure": describe("q", first),
+        "structure": _structure(first),
         "runs": q.runs,
         "batched": list(batched),
     }
@@ -61,7 +65,17 @@ def load_q(path: str | os.PathLike[str], like: TrainableQ | None = None) -> Trai
             )
     shared = {name: first.get(name, ours) for name, ours in arrays_of(q).items()}
     spread = {name: np.broadcast_to(x, runs + x.shape) for name, x in shared.items()}
-    return with_arrays(q, spread | {name: arrays[name] for name in batched})
+    q = with_arrays(q, spread | {name: arrays[name] for name in batched})
+    return q.with_weights(arrays["weights"])
+
+
+def _arrays(q: TrainableQ) -> Arrays:
+    """What is trained is one array, whatever its structure."""
+    return arrays_of(q.with_parameters(None)) | {"weights": np.asarray(q.weights)}
+
+
+def _structure(q: TrainableQ) -> Description:
+    return describe("q", q.with_parameters(None))
 
 
 def _read(file: Path) -> tuple[Header, Arrays]:
@@ -83,34 +97,33 @@ def _read(file: Path) -> tuple[Header, Arrays]:
 def _first_run(q: TrainableQ) -> TrainableQ:
     """Without the function that draws a network's initial weights, which is no part of a q."""
     first = with_arrays(q, {name: x[(0,) * len(q.runs)] for name, x in arrays_of(q).items()})
-    return first.with_weights(first.weights)
+    return first.with_parameters(first.parameters)
 
 
 def _built_in(q: TrainableQ) -> tuple[str | None, dict[str, Any]]:
     """A built-in map's name, and those of its constructor's arguments that are not arrays."""
-    if type(q) is NetworkQ and type(mlp := q.features.with_weights(q.weights)) is MLP:
+    if type(q) is NetworkQ and type(mlp := q.parameters) is MLP:
         sizes = [len(mlp.layers[0][0]), *(len(biases) for _, biases in mlp.layers)]
         return "network", {"sizes": sizes, "box": mlp.box, "one_hot": mlp.one_hot}
-    kind = type(q.features)
-    names = {place: name for name, place in catalog.FEATURES.items()}
-    if type(q) is not LinearQ or not (name := names.get(f"{kind.__module__}:{kind.__qualname__}")):
+    if type(q) is not LinearQ or (kind := type(q.features)) not in _BUILT_IN.values():
         return None, {}
     fields = {field.name: getattr(q.features, field.name) for field in dataclasses.fields(kind)}
-    return name, {key: value for key, value in fields.items() if not eqx.is_array(value)}
+    return kind.__name__.lower(), {
+        key: value for key, value in fields.items() if not eqx.is_array(value)
+    }
 
 
 def _rebuilt(file: Path, about: Header, arrays: Arrays) -> TrainableQ:
     name, arguments, weights = about["features"], about["arguments"], arrays["weights"]
     if name == "network":
         return NetworkQ(MLP(jax.random.key(0), **arguments))
-    if name not in catalog.FEATURES:
+    if name not in _BUILT_IN:
         raise Refusal(
             f"{file} holds the weights for features or a network of your own, but not their code. "
             "Build such a q, and pass it as like=."
         )
     own = {key.removeprefix("features."): x for key, x in arrays.items() if "." in key}
-    kind = user_code.load("features", catalog.FEATURES[name]).target
-    return LinearQ(kind(**arguments, **own), weights)
+    return LinearQ(_BUILT_IN[name](**arguments, **own), weights)
 
 
 def _mismatches(file: Path, like: TrainableQ, about: Header, arrays: Arrays) -> Iterator[str]:
@@ -120,14 +133,14 @@ def _mismatches(file: Path, like: TrainableQ, about: Header, arrays: Arrays) -> 
     if about["format"] > 1:
         saved = about["structure"]
     elif about["features"]:
-        saved = describe("q.features", _rebuilt(file, about, arrays).features)
+        saved = _structure(_rebuilt(file, about, arrays))
     else:
         saved = {}
         if name := _built_in(like)[0]:
             yield f"its features are the built-in {name!r}, but were your own"
-    for path in differences(ours := describe("q", like), saved):
+    for path in differences(ours := _structure(like), saved):
         yield f"{path} is {ours[path]}, but was {saved[path]}"
-    for name, array in arrays_of(like).items():
+    for name, array in _arrays(like).items():
         if name != "weights" and name in arrays and not _close(array, arrays[name]):
             yield f"q.{name} holds other values"
 
@@ -142,8 +155,6 @@ def _with_odd_tiles(tree: Any) -> Any:
     """Give each `Tile` with the default displacement the one that format 1 stands for."""
 
     def changed(node: Any) -> Any:
-        if isinstance(node, Network):
-            return Network(_with_odd_tiles(node.with_weights(np.zeros(node.size))))
         if isinstance(node, Packed):
             return Packed.of(_with_odd_tiles(node.unpacked()))
         if isinstance(node, Tile):
@@ -153,4 +164,4 @@ def _with_odd_tiles(tree: Any) -> Any:
                 object.__setattr__(node, "displacement", odd_displacement(dimensions))
         return node
 
-    return jax.tree.map(changed, tree, is_leaf=lambda x: isinstance(x, Network | Packed | Tile))
+    return jax.tree.map(changed, tree, is_leaf=lambda x: isinstance(x, Packed | Tile))

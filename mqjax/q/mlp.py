@@ -1,8 +1,11 @@
 """The multilayer perceptron behind the built-in q-network and the learned model."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,7 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mqjax._util import checks
+from mqjax._util.refusal import Refusal
 from mqjax._util.state_numbers import if_in_range, state_number
+from mqjax.envs.base import Environment, count_observations, first_state
+from mqjax.features.box import MAX_FEATURES, checked_box
 
 
 class MLP(eqx.Module):
@@ -54,3 +61,33 @@ class MLP(eqx.Module):
         for weights, biases in rest:
             x = product(jnp.where(x <= 0, 0, x), weights) + biases
         return x
+
+
+@dataclass(frozen=True)
+class MakeMLP:
+    """Unlike a lambda, it equals another of the same shape, which saves a compilation."""
+
+    sizes: tuple[int, ...]
+    box: Any
+    one_hot: bool
+
+    @classmethod
+    def suiting(
+        cls, env: Environment, hidden_units: int, hidden_layers: int, low: Any, high: Any
+    ) -> "MakeMLP":
+        states, leaves = count_observations(env), jax.tree.leaves(first_state(env)[1])
+        units = checks.count("hidden_units", hidden_units, "Use 64, say.")
+        layers = checks.count("hidden_layers", hidden_layers, "Use 2, say.", least=0, most=64)
+        sizes = (states or sum(leaf.size for leaf in leaves), *[units] * layers, env.num_actions)
+        if (weights := sum(map(math.prod, pairwise(sizes)))) > MAX_FEATURES:
+            raise Refusal(
+                f"hidden_units={units} and hidden_layers={layers} make {weights:,} weights, past "
+                f"the limit of {MAX_FEATURES:,}. Use a smaller network."
+            )
+        box = None if states or (low is None and high is None) else checked_box(low, high)
+        if box is not None:
+            checks.shape("low", box[0], D=sizes[:1])
+        return cls(sizes, box, states is not None)
+
+    def __call__(self, key: PRNGKeyArray) -> MLP:
+        return MLP(key, self.sizes, self.box, self.one_hot)

@@ -1,170 +1,168 @@
-"""A neural network in the place of a feature map: φ(s, a) is the gradient of q(s, a).
-
-Its parameters are one flat vector, so rules, metrics and stored results treat it as any other.
-"""
+"""A q that is a neural network."""
 
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import accumulate, pairwise
-from operator import call
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax._xla.arrays import pick
-from mqjax._xla.backend import Packed, separately
+from mqjax._xla.arrays import as_jax, pick
 from mqjax._xla.draws import Stream
-from mqjax._xla.products import written_out
-from mqjax.envs.base import Observation
-from mqjax.features.base import Actions, Adder, Amounts, Features, PerPair, Weights, per_action
-from mqjax.q.mlp import MLP
+from mqjax._xla.hints import separately
+from mqjax._xla.packed import Packed
+from mqjax.envs.base import Environment, Observation
+from mqjax.features.batched.base import Actions, Amounts, Code, PerPair, per_action
+from mqjax.q.base import Adder, LaneWeights, TrainableQ, in_lanes
+from mqjax.q.batched_network import BatchedNetwork
+from mqjax.q.mlp import MLP, MakeMLP
 
 _MASK = -1e6  # networks mark illegal actions with values such as -1e9 and -inf
 
 
-class Inputs(eqx.Module):
-    """Observations of any structure, as vectors after the batch axes."""
+class NetworkQ(TrainableQ):
+    """Any callable pytree from one observation to its action values, such as an equinox module.
 
-    flat: Float[Array, "*batch numbers"]
-    unravel: Callable[[Array], Observation] = eqx.field(static=True)
+    Its floating-point arrays are trained, from the values given. See also `random` and `mlp`.
+    """
 
-
-class Network(Features):
-    """A callable pytree, less its floating-point arrays. `make` draws those anew for each run."""
-
-    skeleton: Packed
-    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    parameters: PyTree  # the network, with None in the place of all that is not trained
+    skeleton: Packed  # and the other way round
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # of one run's parameters
     make: Callable[[PRNGKeyArray], PyTree] | None = eqx.field(static=True)
 
+    is_linear: ClassVar[bool] = False
+    training_defaults: ClassVar[dict[str, Any]] = {
+        "rule": "target-network",
+        "target_period": 100,
+        "optimizer": "adam",
+        "learning_rate": 0.0002,
+        "batch_size": 64,
+        "epsilon_fraction": 0.2,
+        "steps": 50_000,
+    }
+
     def __init__(self, network: PyTree, make: Callable[[Array], PyTree] | None = None) -> None:
-        held = Packed.of(checks.function("network", network))
-        self.shapes = tuple(x.shape for x in held.arrays if eqx.is_inexact_array(x))
-        self.skeleton, self.make = eqx.filter(held, eqx.is_inexact_array, inverse=True), make
+        checks.function("network", network)
+        self.parameters, rest = eqx.partition(network, eqx.is_inexact_array)
+        self.skeleton, self.make, self.bound = Packed.of(rest), make, None
+        self.shapes = tuple(x.shape for x in jax.tree.leaves(self.parameters))
         if not self.size:
             raise Refusal(
                 f"network={network!r} holds no weights. Use an equinox module, or "
                 "jax.tree_util.Partial(model.apply, parameters)."
             )
 
+    @classmethod
+    def random(cls, make: Callable[[PRNGKeyArray], PyTree]) -> "NetworkQ":
+        """Each run starts from `make(key)`, with a key of its own."""
+        return cls(make(jax.random.key(0)), make)
+
+    @classmethod
+    def mlp(
+        cls,
+        env: Environment,
+        hidden_units: int = 64,
+        hidden_layers: int = 2,
+        low: Any = None,
+        high: Any = None,
+    ) -> "NetworkQ":
+        """A ReLU network. Inputs are scaled from `low` and `high` to [-1, 1], if given."""
+        return cls.random(MakeMLP.suiting(env, hidden_units, hidden_layers, low, high))
+
+    @property
+    def network(self) -> PyTree:
+        """The module itself, with this q's weights in it."""
+        return as_jax(eqx.combine(self.parameters, self.skeleton.unpacked()))
+
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
     @property
-    def is_wide(self) -> bool:
-        return True
+    def weights(self) -> Float[Array, "*runs K"]:
+        parts = [x.reshape(*self.runs, -1) for x in jax.tree.leaves(self.parameters)]
+        return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts, -1)
 
-    def weight_shape(self, num_actions: int) -> tuple[int, ...]:
-        return (self.size,)
+    @property
+    def runs(self) -> tuple[int, ...]:
+        first = jax.tree.leaves(self.parameters)[0]
+        return first.shape[: first.ndim - len(self.shapes[0])]
 
-    def products(self, num_actions: int) -> int:
-        return self.size
+    def with_parameters(self, parameters: PyTree) -> Self:
+        """Training goes on from these, and no longer draws others."""
+        q = eqx.tree_at(lambda q: q.parameters, self, parameters, is_leaf=lambda x: x is None)
+        object.__setattr__(q, "make", None)  # `tree_at` reaches no static field
+        return q
 
-    def __call__(self, observation: Observation) -> Array:
-        raise Refusal("a network has no fixed features. Call its q instead.")
+    def with_weights(self, weights: Any) -> Self:
+        weights = checks.as_arrays(weights)
+        checks.shape("weights", weights, K=(*self.runs, self.size))
+        ends = pairwise(accumulate(map(math.prod, self.shapes), initial=0))
+        parts = [
+            weights[..., start:end].reshape(self.runs + shape)
+            for (start, end), shape in zip(ends, self.shapes, strict=True)
+        ]
+        return self.with_parameters(jax.tree.unflatten(jax.tree.structure(self.parameters), parts))
 
-    def check_fits(self, observation: Observation, num_states: int | None) -> None:
-        """Only the network itself can tell."""
+    def of_one(self, observation: Observation) -> Float[Array, " A"]:
+        return jnp.asarray(self.network(observation))
 
-    def with_weights(self, weights: Float[Array | np.ndarray, " K"]) -> PyTree:
-        return self._assembled(self._parts(weights))
+    def users_work(self, observation: Observation) -> PyTree:
+        def values(parameters: PyTree) -> Array:
+            return self.with_parameters(parameters).of_one(observation)
 
-    def initial(self, weights: Weights, streams: Stream) -> Weights:
-        if (make := self.make) is None:
-            return weights
-        drawn = jax.vmap(lambda key: weights_of(make(key)), out_axes=-1)(streams.keys())
-        return drawn.astype(weights.dtype)
+        q, backward = jax.vjp(values, self.parameters)
+        return q, backward(q), self.make and self._drawn(jax.random.key(0))
 
-    def fixed(self) -> Self:
-        return type(self)(self.with_weights(np.zeros(self.size)))
+    @property
+    def batched(self) -> BatchedNetwork:
+        return BatchedNetwork(self.skeleton, self.size)
 
-    def unpack(self, observation: Observation) -> Inputs:
-        return Inputs(*ravel_pytree(observation))
+    def initial(self, streams: Stream) -> LaneWeights:
+        if self.make is None:
+            return in_lanes(self.parameters, len(streams.first))
+        return jax.vmap(self._drawn, out_axes=-1)(streams.keys())
 
-    def values(self, weights: Weights, code: Inputs) -> Float[Array, "A *batch"]:
-        return written_out(self._forward, code, separately(self._parts, weights.T))
+    def linearized(
+        self, weights: LaneWeights, code: Code, action: Actions
+    ) -> tuple[PerPair, Adder]:
+        values, backward = self.batched.with_gradient(weights, code)
+        add = Partial(_add_taken, backward, action, len(values))
+        return separately(pick, values, action), add
 
-    def add(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
-        return weights + self.gradient(weights, code, amounts)
+    def gradient(self, weights: LaneWeights, code: Code, amounts: Amounts) -> LaneWeights:
+        return self.batched.with_gradient(weights, code)[1](amounts)
 
-    def gradient(self, weights: Weights, code: Inputs, amounts: Amounts) -> Weights:
-        return self._with_gradient(weights, code)[1](amounts)
-
-    def masked(self, weights: Weights, code: Inputs, values: Array) -> Array | None:
+    def masked(self, weights: LaneWeights, code: Code, values: Array) -> Array | None:
         """A mask is hugely negative even at zero weights, where a value that has diverged is 0."""
-        if isinstance(self.skeleton.unpacked(), MLP):
+        if isinstance(self.parameters, MLP):
             return None
 
         def at_zero() -> Array:
-            return self.values(jnp.zeros_like(weights), code) <= _MASK
+            return self.batched.values(jax.tree.map(jnp.zeros_like, weights), code) <= _MASK
 
         shape = jax.eval_shape(at_zero).shape
         return lax.cond((values <= _MASK).any(), at_zero, lambda: jnp.zeros(shape, bool))
 
-    def users_work(self, weights: Float[Array, " K"], observation: Observation) -> PyTree:
-        def values(weights: Array) -> Array:
-            return jnp.asarray(self.with_weights(weights)(observation))
-
-        q, backward = jax.vjp(values, weights)
-        return q, backward(q), self.make and weights_of(self.make(jax.random.key(0)))
-
-    def taken(self, weights: Weights, code: Inputs, action: Actions) -> tuple[PerPair, Adder]:
-        q, gradient = self._with_gradient(weights, code)
-        return separately(
-            pick, q, action
-        ), lambda base, amounts: base + gradient(per_action(amounts, action, len(q)))
-
-    def _with_gradient(self, weights: Weights, code: Inputs) -> tuple[Array, Callable[..., Array]]:
-        """By part, and joined afterwards: autodiff would pad each part to full length."""
-        parts = separately(self._parts, weights.T)
-        q, backward = written_out(partial(jax.vjp, partial(self._forward, code)), parts)
-
-        def gradient(amounts: Amounts) -> Weights:
-            (by_part,) = written_out(call, backward, amounts)
-            return separately(jnp.concatenate, by_part, 1).T
-
-        return q, gradient
-
-    def _forward(self, code: Inputs, parts: list[Array]) -> Float[Array, "A *batch"]:
-        def one_lane(parts: list[Array], inputs: Array) -> Array:
-            network = self._assembled(parts)
-            return jax.vmap(lambda flat: jnp.asarray(network(code.unravel(flat))))(inputs)
-
-        *batch, numbers = code.flat.shape
-        q = over_lanes(one_lane, parts, code.flat.reshape(-1, len(parts[0]), numbers))
-        return jnp.moveaxis(q, 2, 0).reshape(-1, *batch).astype(parts[0].dtype)
-
-    def _parts(self, weights: Any) -> list[Array]:
-        ends = accumulate(map(math.prod, self.shapes), initial=0)
-        return [weights[..., start:end] for start, end in pairwise(ends)]
-
-    def _assembled(self, parts: list[Array]) -> PyTree:
-        trained = map(lambda x, shape: x.reshape(x.shape[:-1] + shape), parts, self.shapes)
-        arrays = [next(trained) if x is None else x for x in self.skeleton.arrays]
-        return Packed(arrays, self.skeleton.rest).unpacked()
+    def _drawn(self, key: PRNGKeyArray) -> PyTree:
+        """In the structure and dtypes of its own parameters."""
+        assert self.make is not None
+        drawn = jax.tree.leaves(eqx.filter(self.make(key), eqx.is_inexact_array))
+        own, structure = jax.tree.flatten(self.parameters)
+        pairs = zip(drawn, own, strict=True)
+        return jax.tree.unflatten(structure, (new.astype(old.dtype) for new, old in pairs))
 
 
-def weights_of(network: PyTree) -> Float[Array, " K"]:
-    return ravel_pytree(eqx.filter(network, eqx.is_inexact_array))[0]
-
-
-def over_lanes(
-    function: Callable[..., Any], parameters: PyTree, inputs: PyTree, out_axis: int = 1
-) -> Any:
-    """Map over the first axis of `parameters` and the second of `inputs`.
-
-    One lane is not mapped at all, since XLA is slower at a batch of one matrix product.
-    """
-    if len(jax.tree.leaves(parameters)[0]) > 1:
-        return jax.vmap(function, (0, 1), out_axis)(parameters, inputs)
-    only = jax.tree.map(lambda x: x[0], parameters), jax.tree.map(lambda x: x[:, 0], inputs)
-    return jax.tree.map(lambda x: jnp.expand_dims(x, out_axis), function(*only))
+def _add_taken(
+    backward: Any, action: Actions, num_actions: int, weights: LaneWeights, amounts: PerPair
+) -> LaneWeights:
+    return jax.tree.map(jnp.add, weights, backward(per_action(amounts, action, num_actions)))

@@ -1,8 +1,9 @@
 """How the weights move. A rule gets the target as a function, so each runs at any depth."""
 
-from mqjax.rules.base import Decaying, Proposal, Rule
+from mqjax.rules.base import Proposal, Rule
 from mqjax.rules.q_learning import QLearning
 from mqjax.rules.rivals import Coupled, GreedyGQ, RegularizedTarget, TargetNetwork, TruncatedTarget
+from mqjax.rules.schedules import Decaying
 
 __all__ = [
     "Coupled",

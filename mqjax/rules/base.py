@@ -1,24 +1,24 @@
-"""The interface between the training loop and a rule."""
+"""The interface between the training loop and a rule. A rule is written for one run."""
 
 import abc
 from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from mqjax._util import checks
+from mqjax._util import checks, trees
 from mqjax._util.refusal import Refusal
 from mqjax._util.sums import Sum
-from mqjax.features.base import PerPair, Weights
+from mqjax.rules.schedules import Rate, Step, checked_rate, rate_at
 
-Step = Int[Array, ""]
-Rate = ArrayLike | Callable[[Step], ArrayLike]
+Weights: TypeAlias = PyTree
+"""One array for a linear q. For a network, the module with only its floating-point arrays."""
+
+PerPair = Float[Array, " batch"]
 
 
 class Batch(Protocol):
@@ -34,20 +34,6 @@ class Batch(Protocol):
         """weights + the mean over the batch of amount · φ(s, a); a network's φ is its gradient."""
 
 
-class Decaying(eqx.Module):
-    """The step size α / (1 + t / steps). Unlike an optax schedule, its numbers are traced."""
-
-    initial: Float[Array, ""]
-    steps: Float[Array, ""]
-
-    def __init__(self, initial: ArrayLike, steps: ArrayLike = 300) -> None:
-        self.initial = checked_rate("learning_rate", initial)
-        self.steps = checks.scalar("decay_steps", steps, "(0, inf)", "Use a number such as 300.")
-
-    def __call__(self, step: Step) -> Float[Array, ""]:
-        return self.initial / (1 + step / self.steps)
-
-
 class Proposal(NamedTuple):
     """What a rule wants of one step: w ← w + α (errors · φ + correction − η w)."""
 
@@ -57,11 +43,11 @@ class Proposal(NamedTuple):
     second_change: Weights | None = None  # to add to `second`, if it may be too small for float32
 
 
-class Memory(NamedTuple):
-    """What taking a step keeps for the next."""
-
-    moments: PyTree = None  # an optimiser's state
-    lost: Weights | None = None  # to rounding, of the weights' changes; see `sums`
+class RuleState(NamedTuple):
+    second: Weights | None = None
+    optimizer: PyTree = None
+    # What rounding has dropped from the changes so far, if they are summed with compensation.
+    lost: Weights | None = None
     lost_of_second: Weights | None = None
 
 
@@ -92,12 +78,17 @@ class Rule(eqx.Module):
                 "rate. Pass optax.adam, not optax.adam(0.001), and give the rate as learning_rate."
             )
 
-    def second_weights(self, weights: Weights) -> Weights | None:
-        """Their value at the start, if the rule has any."""
-        return None
+    @classmethod
+    def derived_defaults(cls, settings: dict[str, Any], env: Any) -> dict[str, Any]:
+        """For those of its parameters whose default follows from other settings."""
+        return {"second_rate": settings["learning_rate"] / 5}
 
     @abc.abstractmethod
     def propose(self, weights: Weights, second: Any, batch: Batch, step: Step) -> Proposal: ...
+
+    def second_weights(self, weights: Weights) -> Weights | None:
+        """Their value at the start, if the rule has any."""
+        return None
 
     @property
     def bound(self) -> Any:
@@ -115,48 +106,49 @@ class Rule(eqx.Module):
             return self
         return eqx.tree_at(lambda rule: rule.eta, self, 0.0)
 
-    def init(self, weights: Weights, compensated: bool = False) -> PyTree:
-        moments = None
-        if (optimizer := self.optimizer) is not None:
-            rates = rates_at(self.learning_rate, jnp.int32(0), weights)
-            moments = jax.vmap(lambda rate, w: optimizer(rate).init(w), -1, -1)(rates, weights)
-        lost = jnp.zeros_like(weights) if compensated else None
-        memory = Memory(moments, lost, None if self.second_step is None else lost)
-        return self.second_weights(weights), memory
+    def init(self, weights: Weights, compensated: bool = False) -> RuleState:
+        rate = rate_at(self.learning_rate, jnp.int32(0), weights)
+        optimizer = self.optimizer and self.optimizer(rate).init(weights)
+        lost = trees.zeros_like(weights) if compensated else None
+        lost_of_second = None if self.second_step is None else lost
+        return RuleState(self.second_weights(weights), optimizer, lost, lost_of_second)
 
     def update(
-        self, weights: Weights, state: PyTree, batch: Batch, step: Step
-    ) -> tuple[Weights, PyTree]:
-        moments, lost, lost_of_second = state[1] or Memory()
-        rates = rates_at(self.learning_rate, step, weights)
-        errors, second, drift, second_change = self.propose(weights, state[0], batch, step)
+        self, weights: Weights, state: RuleState, batch: Batch, step: Step
+    ) -> tuple[Weights, RuleState]:
+        rate = rate_at(self.learning_rate, step, weights)
+        errors, second, drift, second_change = self.propose(weights, state.second, batch, step)
         if eqx.is_array(self.eta) or self.eta:
-            drift = -self.eta * weights if drift is None else drift - self.eta * weights
-        if second is not None and second_change is not None:
-            second, lost_of_second = _moved(second, second_change, lost_of_second)
+            decay = trees.times(-self.eta, weights)
+            drift = decay if drift is None else trees.plus(drift, decay)
+        state = state._replace(second=second)
+        if second_change is not None:
+            second, lost = _moved(second, second_change, state.lost_of_second)
+            state = state._replace(second=second, lost_of_second=lost)
 
-        if self.optimizer is None and lost is None:  # in place, so it costs only what is active
-            drifted = weights if drift is None else weights + rates * drift
-            return batch.add(drifted, rates * errors), (second, Memory())
+        if self.optimizer is None and state.lost is None:
+            # In place, so that a sparse step costs only what is active.
+            drifted = weights if drift is None else trees.plus(weights, trees.times(rate, drift))
+            return batch.add(drifted, rate * errors), state
 
-        direction = batch.add(jnp.zeros_like(weights) if drift is None else drift, errors)
+        direction = batch.add(trees.zeros_like(weights) if drift is None else drift, errors)
         if self.optimizer is None:
-            change = rates * direction
+            change, moments = trees.times(rate, direction), None
         else:
-            optimize = jax.vmap(partial(_optimized, self.optimizer), -1, -1)
-            change, moments = optimize(rates, -direction, moments, weights)
-        weights, lost = _moved(weights, change, lost)
-        return weights, (second, Memory(moments, lost, lost_of_second))
+            gradient = trees.times(-1, direction)
+            change, moments = _optimized(self.optimizer(rate), gradient, state.optimizer, weights)
+        weights, lost = _moved(weights, change, state.lost)
+        return weights, state._replace(optimizer=moments, lost=lost)
 
 
 def _moved(weights: Weights, change: Weights, lost: Weights | None) -> tuple[Weights, Any]:
-    return (weights + change, None) if lost is None else Sum(weights, lost).plus(change)
+    return (trees.plus(weights, change), None) if lost is None else Sum(weights, lost).plus(change)
 
 
 def _optimized(
-    make: Callable[[Array], Any], rate: Array, gradient: Array, moments: PyTree, weights: Array
-) -> tuple[Array, PyTree]:
-    """One run's step. `optax.inject_hyperparams` reads the rate from its state, so renew that."""
+    optimizer: Any, gradient: Weights, state: PyTree, weights: Weights
+) -> tuple[Weights, PyTree]:
+    """`optax.inject_hyperparams` reads the rate from its state, so that is renewed first."""
 
     def injects(state: Any) -> bool:
         return hasattr(state, "hyperparams")
@@ -164,17 +156,5 @@ def _optimized(
     def renewed(old: Any, new: Any) -> Any:
         return old._replace(hyperparams=new.hyperparams) if injects(old) else old
 
-    optimizer = make(rate)
-    moments = jax.tree.map(renewed, moments, optimizer.init(weights), is_leaf=injects)
-    return optimizer.update(gradient, moments, weights)
-
-
-def checked_rate(name: str, rate: Any) -> Any:
-    if callable(rate):
-        return rate
-    return checks.scalar(name, rate, "[0, inf)", "Use a step size such as 0.01.")
-
-
-def rates_at(rate: Rate, step: Step, weights: Weights) -> Float[Array, " lanes"]:
-    value = rate(step) if callable(rate) else rate
-    return jnp.broadcast_to(jnp.asarray(value, weights.dtype), weights.shape[-1:])
+    state = jax.tree.map(renewed, state, optimizer.init(weights), is_leaf=injects)
+    return optimizer.update(gradient, state, weights)

@@ -1,7 +1,7 @@
 """Q-learning, plain and regularized."""
 
-from mqjax.features.base import Weights
-from mqjax.rules.base import Batch, Proposal, Rule, Step
+from mqjax.rules.base import Batch, Proposal, Rule, Weights
+from mqjax.rules.schedules import Step
 
 
 class QLearning(Rule):

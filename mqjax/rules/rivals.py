@@ -9,12 +9,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
 
-from mqjax._util import checks
+from mqjax._util import checks, trees
 from mqjax._util.refusal import Refusal
-from mqjax.features.base import Weights
-from mqjax.rules.base import Batch, Proposal, Rate, Rule, Step, checked_rate, rates_at
+from mqjax.rules.base import Batch, Proposal, Rule, RuleState, Weights
+from mqjax.rules.schedules import Rate, Step, checked_rate, rate_at
 
 
 class TargetNetwork(Rule):
@@ -39,7 +38,7 @@ class TargetNetwork(Rule):
         return weights
 
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
-        copy = jnp.where(step % self.target_period == 0, weights, second)
+        copy = trees.where(step % self.target_period == 0, weights, second)
         return Proposal(batch.target(copy, self.clip) - batch.value(weights), copy)
 
 
@@ -60,6 +59,20 @@ class TruncatedTarget(TargetNetwork):
         super().__post_init__()
         checks.scalar("clip", self.clip, "(0, inf)", "Truncation needs max |r| / (1 − γ).")
 
+    @classmethod
+    def derived_defaults(cls, settings: dict[str, Any], env: Any) -> dict[str, Any]:
+        if (reward := getattr(env, "largest_reward", None)) is None and settings["clip"] is None:
+            raise Refusal(
+                f"rule={settings['rule']!r} needs clip, since the rewards of "
+                f"{settings['problem']} are not known. Use max |r| / (1 − γ)."
+            )
+        horizon = 1 / (1 - settings["discount"])
+        return {
+            "clip": (reward or 1) * horizon,  # without rewards, 0 would give the answer away
+            # Five horizons of copies leave under 1% of the initial error, and each gets a long fit.
+            "target_period": max(round(settings["steps"] * (1 - settings["discount"]) / 5), 1),
+        }
+
     @property
     def bound(self) -> Any:
         return self.clip
@@ -68,12 +81,14 @@ class TruncatedTarget(TargetNetwork):
         return Proposal(batch.target(second, self.clip) - batch.value(weights))
 
     def update(
-        self, weights: Weights, state: PyTree, batch: Batch, step: Step
-    ) -> tuple[Weights, PyTree]:
-        (fitted, memory), age = state, step % self.target_period
-        fitted, (_, memory) = super().update(fitted, (weights, memory), batch, age)
+        self, weights: Weights, state: RuleState, batch: Batch, step: Step
+    ) -> tuple[Weights, RuleState]:
+        age = step % self.target_period
+        fitted, state = super().update(state.second, state._replace(second=weights), batch, age)
         is_due = age + 1 == self.target_period
-        return jnp.where(is_due, fitted, weights), (jnp.where(is_due, 0, fitted), memory)
+        return jnp.where(is_due, fitted, weights), state._replace(
+            second=jnp.where(is_due, 0, fitted)
+        )
 
 
 class _TwoSpeeds(Rule):
@@ -118,11 +133,11 @@ class RegularizedTarget(_TwoSpeeds):
             )
 
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
-        beta = rates_at(self.second_rate, step, weights)
-        change = beta * (_within(weights, self.inner_radius) - second)
+        beta = rate_at(self.second_rate, step, weights)
+        change = trees.times(beta, trees.minus(_within(weights, self.inner_radius), second))
         if self.outer_radius is not None:
-            followed = second + change
-            change += _within(followed, self.outer_radius) - followed
+            followed = trees.plus(second, change)
+            change = trees.plus(change, trees.minus(_within(followed, self.outer_radius), followed))
         return Proposal(batch.target(second) - batch.value(weights), second, second_change=change)
 
 
@@ -136,7 +151,7 @@ class Coupled(_TwoSpeeds):
     takes_eta: ClassVar[bool] = False
 
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
-        beta, value = rates_at(self.second_rate, step, weights), batch.value(weights)
+        beta, value = rate_at(self.second_rate, step, weights), batch.value(weights)
         change = batch.add(-beta * second, beta * value)
         return Proposal(batch.target(second) - value, second, second_change=change)
 
@@ -151,16 +166,18 @@ class GreedyGQ(_TwoSpeeds):
     needs_linear: ClassVar[bool] = True
     takes_eta: ClassVar[bool] = False
 
+    @classmethod
+    def derived_defaults(cls, settings: dict[str, Any], env: Any) -> dict[str, Any]:
+        return {"second_rate": min(5 * settings["learning_rate"], 1)}
+
     def second_weights(self, weights: Weights) -> Weights:
         return jnp.zeros_like(weights)
 
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
         targets, gradient_of = jax.vjp(batch.target, weights)
         errors, expected = targets - batch.value(weights), batch.value(second)
-        beta, (correction,) = (
-            rates_at(self.second_rate, step, weights),
-            gradient_of(-expected / len(expected)),
-        )
+        (correction,) = gradient_of(-expected / len(expected))
+        beta = rate_at(self.second_rate, step, weights)
         change = batch.add(jnp.zeros_like(second), beta * (errors - expected))
         return Proposal(errors, second, correction, change)
 
@@ -168,5 +185,4 @@ class GreedyGQ(_TwoSpeeds):
 def _within(weights: Weights, radius: Any) -> Weights:
     if radius is None:
         return weights
-    norms = jnp.sqrt(jnp.square(weights).reshape(-1, weights.shape[-1]).sum(0))
-    return weights * (radius / jnp.maximum(norms, radius))
+    return trees.times(radius / jnp.maximum(trees.norm(weights), radius), weights)

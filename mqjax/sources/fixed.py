@@ -12,20 +12,20 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import devices
-from mqjax._xla.arrays import take
-from mqjax._xla.backend import Compiled, Packed
 from mqjax._xla.categorical import Categorical
+from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream, below
+from mqjax._xla.packed import Packed
 from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
 from mqjax.envs.episodes import episode_limit
 from mqjax.envs.reading import Reading, read
-from mqjax.sources.base import Bits, Pairs, Source
-from mqjax.sources.replay import Player, Replay, checked_size
+from mqjax.sources.base import Bits, Context, Fixed, Pairs
+from mqjax.sources.replay import Replay, ReplayState, checked_size
 
 MAX_COLLECTED = 10**7
 
 
-class Distribution(Source):
+class Distribution(Fixed):
     """Independent pairs of a finite problem, from probabilities μ of shape [S, A]."""
 
     probabilities: Float[Array, "S A"]
@@ -44,12 +44,12 @@ class Distribution(Source):
             )
         checks.shape("distribution", self.probabilities, SA=(env.num_states, env.num_actions))
 
-    def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
+    def sample(self, bits: Bits) -> Pairs:
         pairs, actions = self._pairs.draw(bits), jnp.int32(self.probabilities.shape[1])
         return lax.div(pairs, actions), lax.rem(pairs, actions)
 
 
-class Buffer(Source):
+class Buffer(Fixed):
     """Uniform draws from a fixed list of pairs, as in Algorithm 1 of multi Q-learning's paper.
 
     `states` are the simulator's own, stacked on a leading axis. Each draw simulates afresh.
@@ -103,7 +103,7 @@ class Buffer(Source):
         cls, key: PRNGKeyArray, env: Environment, size: int, time_limit: int | None = None
     ) -> "Buffer":
         """The first `size` pairs that a uniformly random policy visits."""
-        source = Replay(checked_size(size, MAX_COLLECTED), epsilon=1.0)
+        source = Replay(checked_size(size, MAX_COLLECTED), epsilon=_always)
         limit = episode_limit(env, time_limit)
         # The same pairs, whichever mode the caller is in.
         with jax.enable_x64(False), devices.for_tiny_steps():
@@ -114,14 +114,14 @@ class Buffer(Source):
         check_pairs(env, self.states, self.actions)
         check_states("states", env, self.states, self.actions.shape)
 
-    def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
+    def sample(self, bits: Bits) -> Pairs:
         rows = below(bits, len(self.actions))
         return jax.tree.map(lambda x: jnp.asarray(x)[rows], (self.states, self.actions))
 
 
 @Compiled
 def _draw_pairs(stream: Stream, distribution: Distribution, size: int) -> Pairs:
-    return distribution.sample(None, stream.fork(jnp.arange(size)).first, jnp.int32(0))
+    return distribution.sample(stream.fork(jnp.arange(size)).first)
 
 
 @Compiled
@@ -129,11 +129,17 @@ def _random_play(
     streams: Stream, env: Environment, source: Replay, limit: int | None, reading: Reading | None
 ) -> Pairs:
     """A new `reading` has it compiled anew."""
+    context = Context(env, 1, 1, "float32", limit, has_model=False)
+    no_values = jnp.zeros((env.num_actions, 1))
 
-    def play(step: Array, player: Player) -> Player:
-        luck = take(source.luck(env, streams.fork(1), step[None], float), jnp.int32(0))
-        return source.play(env, player, jnp.zeros((env.num_actions, 1)), luck, step, limit)[0]
+    def play(step: Array, state: ReplayState) -> ReplayState:
+        prepared = source.prepare(context, streams.fork(1), step[None])
+        return source.play(context, state, prepared, step, lambda *_: no_values)[0]
 
-    player = source.start(env, streams.fork(0), 1, float)
-    player = lax.fori_loop(jnp.int32(0), jnp.int32(source.capacity), play, player)
-    return jax.tree.map(lambda x: x[: source.capacity, 0], player.ring)
+    state = source.start(context, streams.fork(0))
+    state = lax.fori_loop(jnp.int32(0), jnp.int32(source.capacity), play, state)
+    return jax.tree.map(lambda x: x[: source.capacity, 0], state.ring)
+
+
+def _always(step: Array) -> float:
+    return 1.0

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from mqjax._util import checks
 from mqjax._xla.draws import below
 from mqjax.envs.base import Environment, count_observations, first_state
 from mqjax.envs.experience import Experience, Unsimulated
-from mqjax.sources.base import Bits, Pairs, Source
+from mqjax.sources.base import Bits, Context, Fixed, Pairs
 
 
-class Logged(Source):
+class Logged(Fixed):
     """Uniform draws from real transitions, one per row. `terminals` never marks a time limit."""
 
     experience: Experience
@@ -44,6 +44,13 @@ class Logged(Source):
             after = checks.whole_numbers("next_observations", after)
         self.experience = Experience(before, rewards, after, ended)
 
+    @property
+    def logs(self) -> "Logged":
+        return self
+
+    def simulator_calls(self, context: Context, steps: Any, tree: int) -> Any:
+        return 0 * steps
+
     def environment(self) -> Unsimulated:
         """What the logs show of their environment, for an experiment that has no other."""
         before, _, after, _ = self.experience
@@ -65,7 +72,7 @@ class Logged(Source):
             checks.indices("observations", before, count)
             checks.indices("next_observations", after, count)
 
-    def sample(self, player: None, bits: Bits, step: Int[Array, ""]) -> Pairs:
+    def sample(self, bits: Bits) -> Pairs:
         return self.rows(below(bits, len(self.actions)))
 
     def rows(self, index: Any) -> Pairs:

@@ -1,63 +1,30 @@
 """ε-greedy play, and replay of what it leaves behind."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
 from mqjax._util import checks
-from mqjax._util.sums import Sum
-from mqjax._xla.arrays import where
-from mqjax._xla.backend import separately
-from mqjax._xla.draws import Stream, below, uniform
-from mqjax.envs.base import Environment, State, if_random, simulate
-from mqjax.envs.episodes import greedy, reset
-from mqjax.envs.experience import Experience, record, try_out
-from mqjax.sources.base import Bits, Pairs, Source
+from mqjax._xla.arrays import Slices
+from mqjax._xla.draws import Stream, below
+from mqjax.envs.episodes import ActingDraws, Actors, reset
+from mqjax.envs.experience import record, try_out
+from mqjax.sources.base import BLOCK, Bits, Context, Episodes, Pairs, Policy, Pool, Source
+from mqjax.sources.exploration import Schedule, as_schedule, by_lane
 
 MAX_BUFFER = 2**29
 
 
-class Exploration(eqx.Module):
-    """ε falls linearly from `start` to `end` over `steps` steps, and stays there."""
-
-    start: Float[Array, ""]
-    end: Float[Array, ""]
-    steps: Float[Array, ""]
-
-    def __init__(self, *, start: ArrayLike = 1.0, end: ArrayLike = 0.05, steps: ArrayLike) -> None:
-        fix = "Use the probability of a random action."
-        self.start = checks.scalar("epsilon_start", start, "[0, 1]", fix)
-        self.end = checks.scalar("epsilon_end", end, "[0, 1]", fix)
-        self.steps = checks.scalar("steps", steps, "[0, inf)", "Use the length of ε's fall.")
-
-    def __call__(self, step: Int[Array, "..."]) -> Float[Array, "..."]:
-        falling = self.start + (self.end - self.start) * (step / jnp.maximum(self.steps, 1))
-        return jnp.where(step < self.steps, falling, self.end)
-
-
-class Player(NamedTuple):
-    """The episode under way in each lane, and the ring of pairs that it has left behind."""
-
-    state: State
-    age: Int[Array, " lanes"]
-    score: Sum
+class ReplayState(NamedTuple):
+    actors: Actors  # one in each lane
+    # It has a block of spare slots, so a block never overwrites what it draws from. It keeps the
+    # simulator's states, or for a model, what was seen to happen.
     ring: Pairs
-
-
-class Luck(NamedTuple):
-    """The random part of an acting step, drawn for a block at a time."""
-
-    explores: Bool[Array, "*steps lanes"]
-    choice: Float[Array, "*steps lanes"]
-    noise: Stream | None
-    restart: State
 
 
 class Replay(Source):
@@ -70,85 +37,84 @@ class Replay(Source):
     """
 
     capacity: int = eqx.field(static=True)
-    epsilon: Callable[[Array], Any]
+    epsilon: Schedule
 
-    def __init__(self, capacity: int, epsilon: Callable[[Array], ArrayLike] | float) -> None:
-        self.capacity = checked_size(capacity)
-        self.epsilon = epsilon if callable(epsilon) else Exploration(end=epsilon, steps=0)
+    plays: ClassVar[bool] = True
 
-    def start(
-        self, env: Environment, streams: Stream, block: int, dtype: DTypeLike, records: bool = False
-    ) -> Player:
-        """The ring has a block of spare slots, so a block never overwrites what it draws from.
+    def __init__(self, capacity: int, epsilon: Schedule | float) -> None:
+        self.capacity, self.epsilon = checked_size(capacity), as_schedule(epsilon)
 
-        It keeps the simulator's states, or with `records`, what was seen to happen.
-        """
-        forks = streams.fork(jnp.arange(1 + block)[:, None])
-        states, actions = (
-            reset(env, forks.fork(0), dtype),
-            below(forks.fork(1).first, env.num_actions),
+    @property
+    def default_block(self) -> int:
+        """A longer block than the buffer would leave some steps out of every draw."""
+        return min(BLOCK, self.capacity)
+
+    @property
+    def exploration(self) -> Schedule:
+        return self.epsilon
+
+    def with_exploration(self, exploration: Schedule) -> Self:
+        return eqx.tree_at(lambda source: source.epsilon, self, exploration)
+
+    def pairs_kept(self, context: Context) -> int:
+        return self.capacity + context.block
+
+    def simulator_calls(self, context: Context, steps: Any, tree: int) -> Any:
+        if context.has_model:  # it replays steps as they were seen, and begins with one block
+            return steps + context.block * (steps > 0)
+        return steps + super().simulator_calls(context, steps, tree)
+
+    def start(self, context: Context, streams: Stream) -> ReplayState:
+        env, dtype, forks = (
+            context.env,
+            context.dtype,
+            streams.fork(jnp.arange(1 + context.block)[:, None]),
         )
-        state, lanes = jax.tree.map(lambda x: x[0], states), streams.first.shape
-        noise, states, actions = jax.tree.map(lambda x: x[1:], (forks.fork(2), states, actions))
-        kept = try_out(env, noise, states, actions, dtype) if records else states
+        starts = reset(env, forks.fork(0), dtype)
+        actions = below(forks.fork(1).first, env.num_actions)
+        # The actor takes the first start, and the others fill the first block.
+        noise, states, actions = jax.tree.map(lambda x: x[1:], (forks.fork(2), starts, actions))
+        kept = try_out(env, noise, states, actions, dtype) if context.has_model else states
 
         def ring(pairs: Array) -> Array:
-            empty = jnp.zeros_like(pairs, shape=(self.capacity + block, *pairs.shape[1:]))
+            empty = jnp.zeros_like(pairs, shape=(self.pairs_kept(context), *pairs.shape[1:]))
             return lax.dynamic_update_slice_in_dim(empty, pairs, self.capacity, 0)
 
-        age, score = jnp.zeros(lanes, jnp.int32), Sum.starting_at(jnp.zeros(lanes, dtype))
-        return Player(state, age, score, jax.tree.map(ring, (kept, actions)))
+        first = jax.tree.map(lambda x: x[0], starts)
+        actors = Actors.starting_in(first, streams.first.shape, dtype)
+        return ReplayState(actors, jax.tree.map(ring, (kept, actions)))
 
-    def played(self, player: Player, steps: Int[Array, " steps"]) -> Pairs:
-        """What these steps, which are still in the ring, left in it."""
-        return jax.tree.map(lambda x: x[steps % len(x)], player.ring)
+    def pairs(self, state: ReplayState, bits: Bits, step: Int[Array, ""]) -> Pairs:
+        return self._draw(state, bits, step, least=len(bits))
 
-    def sample(self, player: Player, bits: Bits, step: Int[Array, ""]) -> Pairs:
-        return self.draw(player, bits, step, least=len(bits))
+    def prepare(self, context: Context, streams: Stream, steps: Int[Array, " block"]) -> Slices:
+        epsilon = by_lane(self.epsilon, steps, len(streams.first))
+        return Slices(ActingDraws.at(context.env, streams, steps[:, None], epsilon, context.dtype))
 
-    def draw(self, player: Player, bits: Array, step: Int[Array, ""], least: int = 1) -> Pairs:
+    def play(
+        self, context: Context, state: ReplayState, prepared: Slices, step: Array, policy: Policy
+    ) -> tuple[ReplayState, Episodes]:
+        env, (actors, ring) = context.env, state
+        draws = prepared[lax.rem(step, jnp.int32(context.block))]
+        move = actors.move(env, policy(actors.states, draws.explores), draws, context.time_limit)
+        kept = actors.states
+        if context.has_model:
+            kept = jax.vmap(partial(record, env, dtype=context.dtype))(kept, move.transition)
+        slot = lax.rem(step, jnp.int32(self.pairs_kept(context)))
+        write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        ring = jax.tree.map(write, ring, (kept, move.actions))
+        return ReplayState(move.actors, ring), Episodes(move.ended, move.returns)
+
+    def lessons(self, state: ReplayState, roots: Pairs, steps: Array) -> tuple[Pairs, Pool]:
+        played = jax.tree.map(lambda x: x[steps % len(x)], state.ring)
+        return played, lambda bits: self._draw(state, bits, steps[-1] + 1)
+
+    def _draw(self, state: ReplayState, bits: Bits, step: Int[Array, ""], least: int = 1) -> Pairs:
         """From the pairs before `step`, of which there are taken to be at `least` so many."""
         filled = jnp.minimum(jnp.maximum(step, least), self.capacity)
         # Negative slots count from the ring's end.
-        place = (step - 1) % len(player.ring[1]) - below(bits, filled), jnp.arange(bits.shape[-1])
-        return jax.tree.map(lambda x: x.at[place].get(mode="promise_in_bounds"), player.ring)
-
-    def luck(
-        self, env: Environment, streams: Stream, steps: Int[Array, " steps"], dtype: DTypeLike
-    ) -> Luck:
-        choice, noise, restart = (streams.fork(part).fork(steps[:, None]) for part in range(3))
-        epsilon = jax.vmap(self.epsilon)(steps).reshape(len(steps), -1)
-        explores = uniform(choice.first, dtype) < epsilon
-        among, restarts = uniform(choice.second, dtype), reset(env, restart, dtype)
-        return Luck(explores, among, if_random(env, noise), restarts)
-
-    def play(
-        self,
-        env: Environment,
-        player: Player,
-        q: Float[Array, "A lanes"],
-        luck: Luck,
-        step: Int[Array, ""],
-        time_limit: int | None,
-    ) -> tuple[Player, Bool[Array, " lanes"], Float[Array, " lanes"]]:
-        """Take one step in every lane. Also return which episodes ended, and their returns."""
-        action = separately(greedy, q, luck.choice, luck.explores)
-        transition = jax.vmap(partial(simulate, env))(luck.noise, player.state, action)
-        (state, reward, ended), kept, dtype = transition, player.state, player.score.total.dtype
-        if isinstance(player.ring[0], Experience):
-            kept = jax.vmap(partial(record, env, dtype=dtype))(kept, transition)
-        age, score = player.age + 1, player.score.plus(reward.astype(dtype))
-        if time_limit is not None:
-            ended |= age >= time_limit
-        slot = lax.rem(step, jnp.int32(len(player.ring[1])))
-        ring = jax.tree.map(
-            lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, slot, 0),
-            player.ring,
-            (kept, action),
-        )
-        fresh = luck.restart, *jax.tree.map(jnp.zeros_like, (age, score))
-        state, age, carried = where(ended, fresh, (state, age, score))
-        return Player(state, age, carried, ring), ended, score.total
+        place = (step - 1) % len(state.ring[1]) - below(bits, filled), jnp.arange(bits.shape[-1])
+        return jax.tree.map(lambda x: x.at[place].get(mode="promise_in_bounds"), state.ring)
 
 
 def checked_size(size: int, most: int = MAX_BUFFER) -> int:

@@ -18,14 +18,13 @@ from mqjax._util.storage import versions
 from mqjax._xla import devices
 from mqjax._xla.draws import Stream
 from mqjax._xla.workers import Slots
-from mqjax.config.build import assemble, dials
-from mqjax.config.settings import DIALS
+from mqjax.config.build import assemble, hyperparameters
+from mqjax.config.settings import TRACED
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs, programs
 from mqjax.training.groups import Group
-from mqjax.training.hyperparameters import structure
 from mqjax.training.runner import state_signature
 
 _BYTES_PER_ROW = 450  # of the table of results, while it is put together
@@ -182,22 +181,22 @@ def _in_turn(queues: list[list[Task]]) -> Iterator[Task]:
 
 
 def by_structure(grid: Grid) -> list[list[str]]:
-    """Config ids, in sets that differ only in their dials."""
+    """Config ids, in sets that differ only in their hyperparameters."""
     structures = defaultdict(list)
     for config_id, config in grid.configs.items():
-        traced = DIALS - config.features.parameters.keys()  # a group has one feature map
+        traced = TRACED - config.features.parameters.keys()  # a group has one feature map
         fixed = (value for name, value in config.settings if name not in traced)
-        structures[(*fixed, structure(dials(config)))].append(config_id)
+        structures[(*fixed, hyperparameters(config).structure())].append(config_id)
     return list(structures.values())
 
 
 def _group(grid: Grid, ids: list[RunId], memory: int | None) -> Group:
     """Stored runs count too, so that a resumed sweep has a fresh one's layout and rounding."""
-    config_ids, which = np.unique([config_id for config_id, _ in ids], return_inverse=True)
+    config_ids, variant_of = np.unique([config_id for config_id, _ in ids], return_inverse=True)
     configs = [grid.configs[config_id] for config_id in config_ids]
     streams = Stream.from_seeds(np.array([seed for _, seed in ids], np.uint32))
-    each = list(map(dials, configs))
-    return Group(assemble(configs[0]), each, which, streams, memory)
+    variants = list(map(hyperparameters, configs))
+    return Group(assemble(configs[0]), variants, variant_of, streams, memory)
 
 
 def _tasks(

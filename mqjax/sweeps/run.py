@@ -179,7 +179,7 @@ def _finished(grid: Grid, task: Task, training: Training) -> tuple[Runs, np.ndar
         "seconds": steps / experiment.steps * (training.seconds / count),
     }
     settings = _settings(grid, dict(task.ids))
-    return Runs(task.ids, settings, columns), weights.reshape(count, *experiment.q.weights.shape)
+    return Runs(task.ids, settings, columns), weights
 
 
 def _settings(grid: Grid, config_ids: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

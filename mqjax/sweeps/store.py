@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         return [(config_id, seed) for config_id, seed in self.about["runs"]]
 
 
-class Shelf:
+class Subfolder:
     """One kind of file in a results folder."""
 
     contents: ClassVar[str]
@@ -80,7 +80,7 @@ class Shelf:
             raise OSError(f"cannot write in {self.folder} ({error.strerror}). {advice}") from error
 
 
-class Results(Shelf):
+class Results(Subfolder):
     """Finished runs. A file that cannot be served as it was written is an error."""
 
     contents, keys = "finished runs", {"runs", "settings"}
@@ -110,7 +110,7 @@ class Results(Shelf):
         in_halves(self.path(runs.ids), runs, weights)
 
 
-class Checkpoints(Shelf):
+class Checkpoints(Subfolder):
     """Chunks under way. A damaged file is passed over, since training can make it again."""
 
     contents, keys = "checkpoint", {"runs", "step", "lanes", "seconds", "versions"}

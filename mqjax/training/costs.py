@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from mqjax.envs.base import first_state
-from mqjax.sources import Replay
 from mqjax.training.experiment import Experiment
 
 _LOG_COLUMNS = 6
@@ -49,14 +48,14 @@ def estimate(experiment: Experiment) -> Costs:
     # With the action, and whatever the dtypes, a pair is at most this large.
     pair = number * (1 + (state if model is None else max(state, 2 * seen + 2)))
     known, model_products = (0, 0) if model is None else model.numbers(env)
-    ring = source.capacity + experiment.block if isinstance(source, Replay) else 0
-    learned = 4 * experiment.q.weights.size + known
+    ring = source.pairs_kept(experiment.context)
+    learned = 4 * sum(x.size for x in jax.tree.leaves(experiment.q.parameters)) + known
     kept = number * (learned + _LOG_COLUMNS * experiment.log_points) + pair * ring
     block = 4 * pair * experiment.block * (1 + batch)
 
-    products = experiment.q.features.products(env.num_actions)
+    products = experiment.q.batched.products(env.num_actions)
     greedy_steps = experiment.eval_episodes * (experiment.time_limit or 0) * experiment.log_points
-    played = experiment.plays + greedy_steps / experiment.steps
+    played = source.plays + greedy_steps / experiment.steps
     multiplied = products * (batch * (shape.evaluations + 3) + played)
     multiplied += model_products * (batch * shape.nodes + 24)
     nodes = batch * shape.nodes + played + 2

@@ -8,29 +8,27 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mqjax._xla import reach, traces
-from mqjax.features.base import PerPair, Weights
-from mqjax.q.base import TrainableQ, digest_in
-from mqjax.rules import Rule
-from mqjax.sources import Replay
+from mqjax._xla.draws import Stream
+from mqjax.q.base import TrainableQ
+from mqjax.q.calling import digest_in
+from mqjax.rules.base import PerPair, Rule, Weights
 from mqjax.training.experiment import Experiment
 
 _STEP = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 def of_experiment(experiment: Experiment) -> Hashable:
-    """`jit` knows that code only by its identity, so this goes with it. The dials are stacked."""
-    source, q = experiment.source, experiment.q
+    """`jit` knows that code only by its identity, so this goes with it."""
     return (
-        digest_in(experiment.env, q),
-        of_rule(experiment.rule, q, experiment.batch_size, len(experiment.discount)),
-        reach.remembered(_of_schedule, source.epsilon) if isinstance(source, Replay) else None,
+        digest_in(experiment.env, experiment.q),
+        of_rule(experiment.rule, experiment.q, experiment.batch_size),
+        reach.remembered(_of_schedule, experiment.source.exploration),
     )
 
 
-def of_rule(rule: Rule, q: TrainableQ, batch_size: int, lanes: int) -> str | None:
-    """None for a built-in rule. Its numbers, one for each lane, are no part of this."""
-    shape = (*q.weights.shape[:-1], *q.features.working_shape, lanes)
-    return reach.remembered(_of_rule, rule, shape, batch_size)
+def of_rule(rule: Rule, q: TrainableQ, batch_size: int) -> str | None:
+    """None for a built-in rule. Its arrays are no part of this."""
+    return reach.remembered(_of_rule, rule, q, batch_size) if reach.snapshot(rule) else None
 
 
 class _AnyBatch(NamedTuple):
@@ -39,23 +37,30 @@ class _AnyBatch(NamedTuple):
     pairs: Any  # an array with one number for each
 
     def value(self, weights: Weights) -> PerPair:
-        return self.pairs * weights.sum()
+        return self.pairs * _total(weights)
 
     def target(self, weights: Weights, clip: Array | None = None) -> PerPair:
-        target = self.pairs + weights.sum()
+        target = self.pairs + _total(weights)
         return target if clip is None else target * clip
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        return weights + jnp.sum(amounts)
+        return jax.tree.map(lambda x: x + jnp.sum(amounts), weights)
 
 
-def _of_rule(rule: Rule, shape: tuple[int, ...], batch_size: int) -> str:
-    weights, pairs = (
-        jax.ShapeDtypeStruct(x, jnp.result_type(float)) for x in (shape, (batch_size, shape[-1]))
-    )
+def _total(weights: Weights) -> Any:
+    return sum(x.sum() for x in jax.tree.leaves(weights))
+
+
+def _of_rule(rule: Rule, q: TrainableQ, batch_size: int) -> str:
+    def first_weights(q: TrainableQ) -> Weights:
+        lane = q.initial(Stream.from_seeds(jnp.zeros(1, jnp.uint32)))
+        return jax.tree.map(lambda x: x[..., 0].astype(float), lane)
+
+    _, weights = traces.trace(first_weights, q)
+    batch = _AnyBatch(jax.ShapeDtypeStruct((batch_size,), jnp.result_type(float)))
     with traces.tracing(f"rule={type(rule).__name__}"):
         start, (state, _) = traces.trace(lambda rule, w: (rule.init(w), rule.bound), rule, weights)
-        step, _ = traces.trace(type(rule).update, rule, weights, state, _AnyBatch(pairs), _STEP)
+        step, _ = traces.trace(type(rule).update, rule, weights, state, batch, _STEP)
     return traces.digest(start) + traces.digest(step)
 
 

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
@@ -19,17 +19,14 @@ from mqjax.envs.experience import Unsimulated
 from mqjax.envs.precision import for_present_mode
 from mqjax.lookahead.shape import Lookahead, Shape
 from mqjax.models import Model
-from mqjax.q.base import NetworkQ, TrainableQ
+from mqjax.q.base import TrainableQ
 from mqjax.rules import Rule
-from mqjax.sources import Logged, Replay, Source
+from mqjax.sources import Source
+from mqjax.sources.base import Context
+from mqjax.training.hyperparameters import Hyperparameters
 
 MAX_STEPS = 2_000_000_000  # the step counter is an int32
-BLOCK, MAX_BLOCK, MAX_BATCH = 32, 4096, 2**16
-
-
-def default_block(capacity: int | None) -> int:
-    """A longer block than the buffer would leave some of the steps played out of every draw."""
-    return min(BLOCK, capacity or BLOCK)
+MAX_BLOCK, MAX_BATCH = 4096, 2**16
 
 
 def check_steps(steps: int) -> int:
@@ -45,8 +42,8 @@ def check_discount(discount: ArrayLike, dtype: str = "float64") -> Float[Array, 
 
 def check_every_action(actions: Any, env: Environment, q: TrainableQ) -> None:
     """An action that data never shows is never trained, and yet takes part in every max."""
-    if checks.is_traced(actions) or q.features.num_actions is not None:
-        return  # features of the action carry over from one action to another
+    if checks.is_traced(actions) or q.generalises_over_actions:
+        return
     if len(missing := np.setdiff1d(np.arange(env.num_actions), actions)):
         raise Refusal(
             f"actions never holds {missing[0]}, so that action would keep its initial q and could "
@@ -113,12 +110,11 @@ class Experiment(eqx.Module):
         lookahead = Lookahead() if lookahead is None else lookahead
         self.lookahead = checks.instance("lookahead", lookahead, Lookahead, "mq.Lookahead(depth)")
         self.model = model and checks.instance("model", model, Model, "one from mq.models")
-        if model is not None and model.logs is None and isinstance(source, Logged):
-            self.model = model.with_logs(env, source)
+        if model is not None and model.logs is None and source.logs is not None:
+            self.model = model.with_logs(env, source.logs)
         self.steps = check_steps(steps)
         self.batch_size = checks.count("batch_size", batch_size, "Use 1, say.", most=MAX_BATCH)
-        if block is None:
-            block = default_block(source.capacity if isinstance(source, Replay) else None)
+        block = source.default_block if block is None else block
         self.block = checks.count("block", block, "Use the default, 32.", most=MAX_BLOCK)
         self.log_points = min(checks.count("log_points", log_points, "Use 100."), self.steps)
         self.discount = check_discount(discount, self.dtype)
@@ -131,8 +127,8 @@ class Experiment(eqx.Module):
         self.lookahead.check_size(self.model or env)
         for part in filter(None, (self.q, self.source, self.model)):
             part.check_fits(env)
-        if isinstance(source, Logged):
-            check_every_action(source.actions, env, q)
+        if source.logs is not None:
+            check_every_action(source.logs.actions, env, q)
         if rule.bound is not None or q.bound is not None:
             self.q = q.with_bound(rule.bound)
 
@@ -143,12 +139,12 @@ class Experiment(eqx.Module):
                 "give the wrong q*. Put the change in the tables, or hold the FiniteMDP as a field "
                 "of an environment of your own."
             )
-        if isinstance(self.q, NetworkQ) and self.rule.needs_linear:
+        if self.rule.needs_linear and not self.q.is_linear:
             raise Refusal(
                 f"rule={type(self.rule).__name__} is defined for fixed features, so it needs "
                 "a linear q, not features='network'. Use another rule, or other features."
             )
-        logged = isinstance(self.source, Logged)
+        logged = self.source.logs is not None
         if logged and self.model is None and self.lookahead.depth > 1:
             raise Refusal(
                 f"depth={self.lookahead.depth} needs a model, since logs hold no states that a "
@@ -158,8 +154,11 @@ class Experiment(eqx.Module):
             self.env.refuse()
 
     @property
-    def plays(self) -> bool:
-        return isinstance(self.source, Replay)
+    def context(self) -> Context:
+        has_model = self.model is not None
+        return Context(
+            self.env, self.block, self.batch_size, self.dtype, self.time_limit, has_model
+        )
 
     @property
     def shape(self) -> Shape:
@@ -172,12 +171,7 @@ class Experiment(eqx.Module):
 
     def simulator_calls(self, steps: Any) -> Any:
         """Steps of the true environment in the first `steps` steps of a run, without evaluation."""
-        if isinstance(self.source, Logged):
-            return 0 * steps
-        if self.model is None:
-            return steps * (self.batch_size * self.shape.nodes + self.plays)
-        # Play keeps its steps for replay, after one block of them from start states.
-        return steps + self.block * (steps > 0) if self.plays else steps * self.batch_size
+        return self.source.simulator_calls(self.context, steps, self.shape.nodes)
 
     @property
     def blocks(self) -> int:
@@ -187,10 +181,10 @@ class Experiment(eqx.Module):
     def logged_steps(self) -> Int[np.ndarray, " log_points"]:
         return np.arange(1, self.log_points + 1) * self.steps // self.log_points
 
-    def dials(self) -> tuple[PyTree, ...]:
-        """The parts in which runs that share one `vmap` may differ."""
-        exploration = (self.source.epsilon,) if isinstance(self.source, Replay) else ()
-        return self.discount, self.rule, *exploration
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(self.discount, self.rule, self.source.exploration)
 
-    def with_dials(self, dials: Any) -> "Experiment":
-        return eqx.tree_at(Experiment.dials, self, dials)
+    def with_hyperparameters(self, given: Hyperparameters) -> "Experiment":
+        parts = given.discount, given.rule, self.source.with_exploration(given.exploration)
+        return eqx.tree_at(lambda e: (e.discount, e.rule, e.source), self, parts)

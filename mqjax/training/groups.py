@@ -6,59 +6,65 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int
 
 from mqjax._util import checks, units
 from mqjax._util.refusal import Refusal
 from mqjax._xla import backend, devices, layout
 from mqjax._xla.arrays import cast
-from mqjax._xla.backend import Packed
 from mqjax._xla.draws import Stream
+from mqjax._xla.packed import Packed
+from mqjax._xla.tracing import is_tracing
 from mqjax.envs import FiniteMDP
-from mqjax.training import costs, digests, hyperparameters, loop
+from mqjax.training import costs, digests, loop
 from mqjax.training.experiment import Experiment
+from mqjax.training.hyperparameters import Hyperparameters, stacked
 from mqjax.training.rounding import needs_compensation
 
 
 class Group:
-    """Run i is `experiment` with the dials `each[which[i]]` and the draws of `streams[i]`.
+    """Runs of one experiment that differ only in their hyperparameters and their seeds.
 
-    `memory` bounds the bytes that all calls in flight hold together; see `devices.memory_budget`.
+    Args:
+        variants: the distinct hyperparameters, which all have one structure.
+        variant_of: for each run, its index among those.
+        streams: for each run, the source of all its random numbers.
+        memory: bytes that all calls in flight may hold together; see `devices.memory_budget`.
     """
 
     def __init__(
         self,
         experiment: Experiment,
-        each: Sequence[PyTree],
-        which: Int[np.ndarray, " runs"],
+        variants: Sequence[Hyperparameters],
+        variant_of: Int[np.ndarray, " runs"],
         streams: Stream,
         memory: int | None = None,
     ) -> None:
-        xp: Any = jnp if backend.is_tracing() else np
-        experiment = experiment.with_dials(hyperparameters.stacked(each))
-        self._compensated = needs_compensation(
-            experiment.rule, experiment.discount, experiment.steps, experiment.dtype
+        xp: Any = jnp if is_tracing() else np
+        steps, dtype = experiment.steps, experiment.dtype
+        self._compensated = any(
+            needs_compensation(one.rule, one.discount, steps, dtype) for one in variants
         )
-        experiment = eqx.tree_at(lambda e: e.rule, experiment, experiment.rule.simplified())
-        with precision(experiment.dtype):
-            self.experiment = cast(experiment, experiment.dtype)
-            self.digest = digests.of_experiment(self.experiment)
-            self.optimal_q = None
+        together = stacked(variants)
+        together = together._replace(rule=together.rule.simplified())
+        with precision(dtype):
+            self._digest = digests.of_experiment(experiment)
+            self.experiment = cast(experiment.with_hyperparameters(together), dtype)
+            self._optimal_q = None
             if isinstance(experiment.env, FiniteMDP):
-                self.optimal_q = xp.asarray(_optimal_q(experiment))
-        self.which, self.streams, self.runs = xp.asarray(which), streams, len(which)
-        self._dials = Packed.of(self.experiment.dials())
-        pairs = zip(*map(jax.tree.leaves, (each[0], self.experiment.dials())), strict=True)
-        self._by_lane = [
-            hyperparameters.is_number(own) for own, kept in pairs if eqx.is_array(kept)
-        ]
+                self._optimal_q = xp.asarray(_optimal_q(experiment.env, together.discount, dtype))
+        self._variant_of, self._streams, self.runs = (
+            xp.asarray(variant_of),
+            streams,
+            len(variant_of),
+        )
+        self._variants = Packed.of(self.experiment.hyperparameters)
         self._on_device: dict[Any, Packed] = {}
-        self.paces: dict[tuple[Any, int], float] = {}  # steps a second, by device and lanes
+        self.steps_per_second: dict[tuple[Any, int], float] = {}  # by device and number of lanes
 
         self.costs = costs.estimate(self.experiment)
         with jax.default_device(min(devices.choices(), key=partial(self._ranking, memory))):
@@ -79,7 +85,7 @@ class Group:
                 f"{len(self.slots)} in flight may have {units.size(budget)}. "
                 "Lower buffer_size, bins or log_points, or raise memory."
             )
-        parts = self.experiment.q.features, self.experiment.model
+        parts = self.experiment.q.batched, self.experiment.model
         return layout.for_runs(
             self.runs,
             self.experiment.leaves_per_step,
@@ -96,7 +102,7 @@ class Group:
     def peak_bytes(self, lanes: int) -> int:
         """About the most that one chunk holds."""
         leaves = min(
-            self.layout.room, lanes * self.experiment.leaves_per_step * self.experiment.block
+            self.layout.max_leaves, lanes * self.experiment.leaves_per_step * self.experiment.block
         )
         shared, per_run, per_leaf, _ = self.costs
         return shared + lanes * per_run + leaves * per_leaf
@@ -107,48 +113,47 @@ class Group:
             -1, self.layout.lanes
         )
 
-    def lanes(self, chunk: Int[Array | np.ndarray, " lanes"]) -> loop.Lanes:
-        return joined(self.experiment, self.own(chunk))
+    def lanes(self, runs: Int[Array | np.ndarray, " lanes"]) -> loop.Lanes:
+        return self.chunk(runs).of(self.experiment)
 
-    def own(self, chunk: Int[Array | np.ndarray, " lanes"]) -> "Own":
-        which = self.which[chunk]
-        arrays = zip(self._dials.arrays, self._by_lane, strict=True)
-        return Own(
-            Packed([x[which] if by_lane else x for x, by_lane in arrays], self._dials.rest),
-            Stream(*(word[chunk] for word in self.streams)),
-            None if self.optimal_q is None else self.optimal_q[..., which],
-            self.layout.room,
+    def chunk(self, runs: Int[Array | np.ndarray, " lanes"]) -> "Chunk":
+        variants = self._variant_of[runs]
+        return Chunk(
+            jax.tree.map(lambda x: x[variants], self._variants),
+            Stream(*(word[runs] for word in self._streams)),
+            None if self._optimal_q is None else self._optimal_q[..., variants],
+            self.layout.max_leaves,
             self._compensated,
-            self.digest,
+            self._digest,
         )
 
     def shared(self) -> Packed:
-        """The experiment without its dials, copied once to each device."""
+        """The experiment without its hyperparameters, copied once to each device."""
         if (device := jax.default_device.value) not in self._on_device:
-            bare = self.experiment.with_dials(jax.tree.map(lambda x: 0, self.experiment.dials()))
+            blank = jax.tree.map(lambda x: 0, self.experiment.hyperparameters)
+            bare = self.experiment.with_hyperparameters(blank)
             self._on_device[device] = devices.to_device(Packed.of(bare))
         return self._on_device[device]
 
 
-class Own(NamedTuple):
-    """What sets a chunk apart from the others of its group."""
+class Chunk(NamedTuple):
+    """The runs in one compiled call: all that sets them apart from the rest of their group."""
 
-    dials: Packed
+    hyperparameters: Packed
     streams: Stream
     optimal_q: Any
-    room: int
+    max_leaves: int
     compensated: bool
     digest: Hashable  # of the user's code, so that a change to what it reads compiles anew
 
-
-def joined(experiment: Experiment, own: Own) -> loop.Lanes:
-    whole = experiment.with_dials(own.dials.unpacked())
-    return loop.Lanes(whole, own.streams, own.optimal_q, own.room, own.compensated)
+    def of(self, experiment: Experiment) -> loop.Lanes:
+        whole = experiment.with_hyperparameters(self.hyperparameters.unpacked())
+        return loop.Lanes(whole, self.streams, self.optimal_q, self.max_leaves, self.compensated)
 
 
 def precision(dtype: str) -> AbstractContextManager[Any]:
     """The mode in which to compute in `dtype`. Inside a trace, the caller has chosen it."""
-    if not backend.is_tracing():
+    if not is_tracing():
         return jax.enable_x64(dtype == "float64")
     if dtype == "float64" and not jax.enable_x64.value:
         raise Refusal(
@@ -158,9 +163,8 @@ def precision(dtype: str) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _optimal_q(experiment: Any) -> Any:
+def _optimal_q(env: FiniteMDP, discounts: Any, dtype: str) -> Any:
     """q* as [A, S, discounts], solved in float64 on the host."""
-    env, discounts, dtype = experiment.env, experiment.discount, experiment.dtype
 
     def solve(env: FiniteMDP, discounts: Any) -> np.ndarray:
         distinct, which = np.unique(discounts, return_inverse=True)

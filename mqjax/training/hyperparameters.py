@@ -1,39 +1,41 @@
-"""The parts in which runs that share one compilation may differ; see `Experiment.dials`.
+"""The parts in which runs that share one compilation may differ.
 
-Only a number held as an array can differ from lane to lane. All else is compiled in: a Python
-number, a function, a table. So the built parts, not the names of settings, say which runs can
-go side by side.
+Only arrays can differ from lane to lane. All else is compiled in, such as a Python number or a
+function. So the built parts have the last word on which runs go side by side.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
-from mqjax._xla import backend
-
-
-def structure(dials: PyTree) -> Hashable:
-    """Equal for dials that can be stacked."""
-    leaves, tree = jax.tree.flatten(dials)
-
-    def fixed(leaf: Any) -> tuple[Any, Any]:
-        if not eqx.is_array(leaf):
-            return type(leaf), leaf
-        return leaf.dtype, None if is_number(leaf) else backend.fingerprint(leaf)
-
-    return tree, *map(fixed, leaves)
+from mqjax._xla.packed import is_key
+from mqjax._xla.tracing import is_tracing
+from mqjax.rules import Rule
 
 
-def stacked(each: Sequence[PyTree]) -> PyTree:
-    """Dials of one structure, with an entry for each in their numbers."""
-    xp: Any = jnp if backend.is_tracing() else np
-    return jax.tree.map(lambda *xs: xp.stack(xs) if is_number(xs[0]) else xs[0], *each)
+class Hyperparameters(NamedTuple):
+    discount: Float[Array, ""]
+    rule: Rule
+    exploration: PyTree  # see `Source.exploration`
+
+    def structure(self) -> Hashable:
+        """Equal for those that can be stacked."""
+        leaves, tree = jax.tree.flatten(self)
+        kinds: Any = ((x.dtype, x.shape) if eqx.is_array(x) else (type(x), x) for x in leaves)
+        return tree, *kinds
 
 
-def is_number(leaf: Any) -> bool:
-    return eqx.is_array(leaf) and not leaf.ndim and not backend.is_key(leaf)
+def stacked(each: Sequence[Hyperparameters]) -> Hyperparameters:
+    """Each array gains a first axis, with an entry for each."""
+
+    def stack(*leaves: Any) -> Any:
+        if not eqx.is_array(leaves[0]):
+            return leaves[0]
+        return (jnp if is_tracing() or is_key(leaves[0]) else np).stack(leaves)
+
+    return jax.tree.map(stack, *each)

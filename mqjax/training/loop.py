@@ -1,6 +1,7 @@
 """The one training loop, as pure functions: `init`, then `advance`.
 
-Runs go side by side in *lanes*, the last axis of every batch, under one step counter.
+Runs go side by side in *lanes*, the last axis of every batch, under one step counter. Steps come
+in blocks: `_prepare` does all of a block's work that needs no weights, and `_learn` the rest.
 """
 
 from enum import IntEnum
@@ -13,20 +14,21 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PyTree
 
-from mqjax._util.state_numbers import state_number
-from mqjax._xla.arrays import Slices, over, where
-from mqjax._xla.backend import as_kernel
+from mqjax._xla.arrays import where
 from mqjax._xla.draws import Stream
-from mqjax.envs.base import State, count_observations
-from mqjax.envs.reading import read
-from mqjax.features.base import Weights
+from mqjax._xla.hints import as_kernel
+from mqjax.envs.base import State
 from mqjax.models.base import Steps
-from mqjax.sources import Logged, Replay
-from mqjax.sources.replay import Player
-from mqjax.training import batches, metrics, modelling
+from mqjax.q.base import LaneWeights
+from mqjax.rules.base import RuleState
+from mqjax.sources.base import SourceState
+from mqjax.training import metrics, modelling, one_run, roots, strays
+from mqjax.training.batches import LaneBatch
 from mqjax.training.experiment import Experiment
-from mqjax.training.metrics import QTable, Tally
-from mqjax.training.modelling import Modelling
+from mqjax.training.growing import Ahead, Grower
+from mqjax.training.metrics import QTable, Totals
+from mqjax.training.modelling import ModelState
+from mqjax.training.values import Valuer, action_values
 
 
 class Purpose(IntEnum):
@@ -41,57 +43,54 @@ class Purpose(IntEnum):
 
 
 class Lanes(NamedTuple):
-    """Runs that advance together. The experiment's dials have one entry for each."""
+    """Runs that advance together. The experiment's hyperparameters have one entry for each."""
 
     experiment: Experiment
     streams: Stream
     optimal_q: QTable | None
-    room: int  # for leaves; see `layout`
+    max_leaves: int  # in memory at once; see `layout`
     compensated: bool  # see `rounding`
 
 
 class Learner(NamedTuple):
-    weights: Weights
-    rule_state: PyTree
-    player: Player | None
-    tally: Tally
+    """What changes on every step."""
+
+    weights: LaneWeights
+    rule: RuleState
+    source: SourceState
+    totals: Totals
 
 
 class Progress(NamedTuple):
     learner: Learner
-    model: Modelling | None  # it changes only between blocks
+    model: ModelState | None  # it changes only between blocks
     step: Int[Array, ""]
-    row: Int[Array, ""]
+    row: Int[Array, ""]  # the next of the log
     log: dict[str, Array]  # each [log_points, lanes]
-    seen: Int[Array, "2"] | None  # the lowest and highest numbered observation; see `_may_stray`
+    seen: strays.Range | None
 
 
 class Block(NamedTuple):
     """What can be known of some steps before the weights are."""
 
     steps: Int[Array, " block"]
-    ahead: batches.Ahead
-    luck: Slices | None
+    trees: Ahead
+    play: PyTree  # see `Source.prepare`
     real: Steps | None  # the roots' own steps, for a model to learn from
-    seen: Int[Array, "2"] | None
+    seen: strays.Range | None
 
 
 def init(lanes: Lanes) -> Progress:
-    experiment, streams, *_ = lanes
-    features, weights = experiment.q.features, jnp.asarray(experiment.q.weights)
-    weights = weights.reshape(*weights.shape[:-1], *features.working_shape, 1)
-    weights = jnp.broadcast_to(weights, weights.shape[:-1] + streams.first.shape)
-    weights = features.initial(weights, streams.fork(Purpose.WEIGHTS))
-    player = model = None
-    if experiment.model is not None:
-        model = modelling.start(experiment, experiment.model, streams.fork(Purpose.MODEL))
-    if isinstance(source := experiment.source, Replay):
-        start, records = streams.fork(Purpose.START), model is not None
-        player = source.start(experiment.env, start, experiment.block, weights.dtype, records)
-    rule_state = experiment.rule.init(weights, lanes.compensated)
-    learner = Learner(weights, rule_state, player, Tally.start(experiment, weights))
-    seen = jnp.zeros(2, jnp.int32) if _may_stray(experiment) else None
-    progress = Progress(learner, model, jnp.int32(0), jnp.int32(0), {}, seen)
+    experiment, streams = lanes.experiment, lanes.streams
+    weights = experiment.q.initial(streams.fork(Purpose.WEIGHTS))
+    learner = Learner(
+        weights,
+        one_run.init(experiment.rule, weights, lanes.compensated),
+        experiment.source.start(experiment.context, streams.fork(Purpose.START)),
+        Totals.start(experiment, weights),
+    )
+    model = modelling.start(experiment, streams.fork(Purpose.MODEL))
+    progress = Progress(learner, model, jnp.int32(0), jnp.int32(0), {}, strays.start(experiment))
     row = jax.eval_shape(partial(_row, lanes), progress)
     log = jax.tree.map(lambda x: jnp.zeros((experiment.log_points, *x.shape), x.dtype), row)
     return progress._replace(log=log)
@@ -116,98 +115,93 @@ def run(lanes: Lanes) -> Progress:
 
 
 def _prepare(lanes: Lanes, progress: Progress) -> Block:
-    (experiment, streams, *_), source = lanes, lanes.experiment.source
+    experiment, streams = lanes.experiment, lanes.streams
     first = progress.step - progress.step % experiment.block
     steps = first + jnp.arange(experiment.block, dtype=jnp.int32)
-    roots = batches.draw(experiment, progress.learner.player, streams.fork(Purpose.LEARN), steps)
-    luck = None
-    if isinstance(source, Replay):
-        play = streams.fork(Purpose.PLAY)
-        luck = Slices(source.luck(experiment.env, play, steps, experiment.dtype))
-    real = progress.model and (roots.states, roots.actions)
-    seen = None if progress.seen is None else _seen(experiment, roots, progress.seen)
-    return Block(steps, _grower(lanes, progress).ahead(roots), luck, real, seen)
-
-
-def _may_stray(experiment: Experiment) -> bool:
-    """Whether numbered observations could leave their range, as only the user's code can."""
-    return count_observations(experiment.env) is not None and read(experiment.env) is not None
-
-
-def _seen(experiment: Experiment, roots: batches.Roots, so_far: Array) -> Int[Array, "2"]:
-    if roots.observed:
-        before, _, after, ended = roots.states
-        numbers = jnp.stack([before, jnp.where(ended, before, after)])
-    else:
-        numbers = over(roots.actions.shape, experiment.env.observe, roots.states)
-    numbers = jnp.append(state_number(numbers), so_far)
-    return jnp.stack([numbers.min(), numbers.max()])
-
-
-def _grower(lanes: Lanes, progress: Progress) -> batches.Grower:
-    return batches.Grower(lanes.experiment, progress.model and progress.model.knowledge, lanes.room)
+    pairs = roots.draw(experiment, progress.learner.source, streams.fork(Purpose.LEARN), steps)
+    return Block(
+        steps,
+        trees=_grower(lanes, progress).ahead(pairs),
+        play=experiment.source.prepare(experiment.context, streams.fork(Purpose.PLAY), steps),
+        real=progress.model and (pairs.states, pairs.actions),
+        seen=strays.widened(progress.seen, experiment, pairs),
+    )
 
 
 def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> Progress:
     """Finish the block that is under way, or as much of it as comes before `until`."""
-    (experiment, streams, *_), (steps, ahead, luck, real, seen) = lanes, block
-    env, source = experiment.env, experiment.source
-    first, end = steps[0], jnp.minimum(steps[-1] + 1, until)
-    trees_at = partial(_grower(lanes, progress).trees, ahead)
-
-    def one_step(step: Array, learner: Learner) -> Learner:
-        weights, rule_state, player, tally = learner
-        batch = batches.Batch(experiment, trees_at(step - first), weights)
-        weights, rule_state = experiment.rule.update(weights, rule_state, batch, step)
-        tally = tally.after_update(batch, learner.weights)
-        if isinstance(source, Replay) and player is not None and luck is not None:
-            now, limit = luck[step - first], experiment.time_limit
-            q = _for_acting(experiment, weights, player.state, now.explores)
-            player, ended, score = source.play(env, player, q, now, step, limit)
-            tally = tally.after_play(ended, score)
-        return Learner(weights, rule_state, player, tally)
+    experiment, end = lanes.experiment, jnp.minimum(block.steps[-1] + 1, until)
+    one_step = partial(_step, _grower(lanes, progress), block)
 
     def until_next_row(progress: Progress) -> Progress:
         """Rows fall where they will, so a block may be run in several stretches."""
         due = jnp.asarray(experiment.logged_steps, jnp.int32)[progress.row]
         stop = jnp.minimum(due, end)
         learner = lax.fori_loop(progress.step, stop, one_step, progress.learner)
-        row = lax.cond(
-            stop == due,
-            partial(_row, lanes, progress._replace(learner=learner, step=stop)),
-            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), progress.log),
-        )
-        # A row that is not yet due is blank, and is written over when it is.
-        write = partial(lax.dynamic_update_index_in_dim, index=progress.row, axis=0)
-        log = jax.tree.map(write, progress.log, row)
-        tally = where(stop == due, learner.tally.after_row(row), learner.tally)
-        model = progress.model and progress.model.after_row(stop == due)
-        return Progress(
-            learner._replace(tally=tally), model, stop, progress.row + (stop == due), log, seen
-        )
+        return _logged(lanes, progress._replace(learner=learner, step=stop), stop == due)
 
+    progress = progress._replace(seen=block.seen)
     progress = lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
-    if real is None or isinstance(source, Logged):
-        return progress
-    lesson = progress.learner.player, real, streams.fork(Purpose.MODEL), steps
-    # A loop of one turn or none, where `cond` would copy the model's tables.
-    turns = (progress.step > steps[-1]).astype(jnp.int32)
-    refit = lambda _, model: modelling.after_block(experiment, model, *lesson)  # noqa: E731
-    return progress._replace(model=lax.fori_loop(0, turns, refit, progress.model))
+    if progress.model is None or (real := block.real) is None or experiment.source.logs is not None:
+        return progress  # logs have taught their model all that they can
+
+    def refit(_: Array, model: ModelState) -> ModelState:
+        lessons = experiment.source.lessons(progress.learner.source, real, block.steps)
+        streams = lanes.streams.fork(Purpose.MODEL)
+        return modelling.after_block(experiment, model, *lessons, streams, block.steps)
+
+    # It runs once if the block is complete. `lax.cond` would copy the model's tables.
+    is_complete = (progress.step > block.steps[-1]).astype(jnp.int32)
+    return progress._replace(model=lax.fori_loop(0, is_complete, refit, progress.model))
 
 
-def _for_acting(experiment: Experiment, weights: Weights, state: State, explores: Array) -> Array:
-    values = partial(batches.action_values, experiment, weights, state, explores.shape)
-    if explores.size > 1 or not experiment.q.features.is_wide:
+def _step(grower: Grower, block: Block, step: Array, learner: Learner) -> Learner:
+    """One update, and then one step of play with the new weights."""
+    experiment, pairs = grower.experiment, grower.pairs(block.trees, step - block.steps[0])
+    batch = LaneBatch.at(learner.weights, Valuer.of(experiment), pairs)
+    weights, rule, largest_return = one_run.update(experiment.rule, learner.rule, batch, step)
+    totals = learner.totals.after_update(batch.values, batch.largest_return(largest_return))
+
+    policy = partial(_for_acting, experiment, weights)
+    source, episodes = experiment.source.play(
+        experiment.context, learner.source, block.play, step, policy
+    )
+    return Learner(weights, rule, source, totals.after_play(episodes))
+
+
+def _for_acting(
+    experiment: Experiment, weights: LaneWeights, states: State, explores: Array
+) -> Array:
+    values = partial(action_values, experiment, weights, states, explores.shape)
+    if explores.size > 1 or not experiment.q.batched.is_wide:
         return values()
-    unread = jnp.zeros((experiment.env.num_actions, 1), weights.dtype)
+    # A lone run with a costly q skips it whenever it explores.
+    unread = jnp.zeros((experiment.env.num_actions, 1), experiment.dtype)
     return lax.cond(explores[0], lambda: unread, values)
 
 
+def _grower(lanes: Lanes, progress: Progress) -> Grower:
+    return Grower(lanes.experiment, progress.model and progress.model.fit, lanes.max_leaves)
+
+
+def _logged(lanes: Lanes, progress: Progress, is_due: Array) -> Progress:
+    """A row that is not yet due is blank, and is written over when it is."""
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), progress.log)
+    row = lax.cond(is_due, partial(_row, lanes, progress), lambda: blank)
+    write = partial(lax.dynamic_update_index_in_dim, index=progress.row, axis=0)
+    totals = progress.learner.totals
+    return progress._replace(
+        learner=progress.learner._replace(totals=where(is_due, totals.after_row(row), totals)),
+        model=progress.model and progress.model.after_row(is_due),
+        row=progress.row + is_due,
+        log=jax.tree.map(write, progress.log, row),
+    )
+
+
 def _row(lanes: Lanes, progress: Progress) -> dict[str, Array]:
-    (experiment, streams, optimal_q, *_), (weights, _, _, tally) = lanes, progress.learner
-    row = metrics.measure(experiment, weights, tally, optimal_q)
+    experiment, weights = lanes.experiment, progress.learner.weights
+    row = metrics.measure(experiment, weights, progress.learner.totals, lanes.optimal_q)
     if experiment.eval_episodes:
-        episodes = streams.fork(Purpose.EVALUATE).fork(progress.step)
+        episodes = lanes.streams.fork(Purpose.EVALUATE).fork(progress.step)
         row["eval_return"] = metrics.greedy_return(experiment, weights, episodes)
     return row | (progress.model.columns() if progress.model else {})

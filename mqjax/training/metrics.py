@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mqjax._util.sums import Sum
-from mqjax._xla.arrays import max_over_rows
+from mqjax._xla.arrays import largest, max_over_rows, total
 from mqjax._xla.draws import Stream
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import State
 from mqjax.envs.episodes import greedy_returns, required_limit
-from mqjax.features.base import Weights
-from mqjax.training.batches import Batch, action_values, encode
+from mqjax.features.batched.base import PerPair
+from mqjax.q.base import LaneWeights
+from mqjax.sources.base import Episodes
 from mqjax.training.experiment import Experiment
+from mqjax.training.values import Valuer, action_values
 
 DIVERGED_AT = 1e6  # times the problem's scale
 
@@ -22,18 +24,18 @@ PerLane = Float[Array, " lanes"]
 QTable = Float[Array, "A S lanes"]
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """Running totals, kept between one row of metrics and the next."""
 
     initial: PerLane  # the largest initial |q|
-    gain: PerLane  # the largest |discounted sum of rewards| on a path of a tree
+    largest_return: PerLane  # the largest |discounted sum of rewards| on a path of a tree
     peak: PerLane  # the largest |q| of a training pair
     diverged: Bool[Array, " lanes"]
     scores: Sum
     episodes: Int[Array, " lanes"]
 
     @classmethod
-    def start(cls, experiment: Experiment, weights: Weights) -> "Tally":
+    def start(cls, experiment: Experiment, weights: LaneWeights) -> "Totals":
         finite = isinstance(experiment.env, FiniteMDP)
         # With |φ| ≤ 1, the norm of the weights bounds |q| over states that cannot be listed.
         initial = _magnitude(_q_table(experiment, weights)[1]) if finite else _norm(weights)
@@ -41,26 +43,28 @@ class Tally(NamedTuple):
         scores = Sum.starting_at(zero)
         return cls(initial, zero, zero, zero.astype(bool), scores, zero.astype(jnp.int32))
 
-    def after_update(self, batch: Batch, weights: Weights) -> "Tally":
+    def after_update(self, values: PerPair, largest_return: PerPair) -> "Totals":
         return self._replace(
-            gain=jnp.maximum(self.gain, max_over_rows(batch.gain())),
-            peak=jnp.maximum(self.peak, max_over_rows(abs(batch.value(weights)))),
+            largest_return=jnp.maximum(self.largest_return, max_over_rows(largest_return)),
+            peak=jnp.maximum(self.peak, max_over_rows(abs(values))),
         )
 
-    def after_play(self, ended: Bool[Array, " lanes"], score: PerLane) -> "Tally":
-        scores = self.scores.plus(jnp.where(ended, score, 0))
-        return self._replace(scores=scores, episodes=self.episodes + ended)
+    def after_play(self, episodes: Episodes | None) -> "Totals":
+        if episodes is None:
+            return self
+        scores = self.scores.plus(jnp.where(episodes.ended, episodes.returns, 0))
+        return self._replace(scores=scores, episodes=self.episodes + episodes.ended)
 
-    def after_row(self, row: dict[str, Array]) -> "Tally":
+    def after_row(self, row: dict[str, Array]) -> "Totals":
         scores, episodes = jax.tree.map(jnp.zeros_like, (self.scores, self.episodes))
         return self._replace(diverged=row["diverged"], scores=scores, episodes=episodes)
 
 
 def measure(
-    experiment: Experiment, weights: Weights, tally: Tally, optimal_q: QTable | None
+    experiment: Experiment, weights: LaneWeights, totals: Totals, optimal_q: QTable | None
 ) -> dict[str, Array]:
     """One row of metrics. Errors and norms are infinite, not NaN, so that no mean skips them."""
-    row, peak = {"weight_norm": _norm(weights)}, tally.peak
+    row, peak = {"weight_norm": _norm(weights)}, totals.peak
     if isinstance(env := experiment.env, FiniteMDP) and optimal_q is not None:
         (q, legal_q), live = _q_table(experiment, weights), ~jnp.asarray(env.terminal)[:, None]
         gaps = jnp.where(live, q - optimal_q, 0)
@@ -68,47 +72,51 @@ def measure(
         bias = gaps.sum((0, 1)) / (env.num_actions * live.sum()).astype(gaps.dtype)
         row["q_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
         peak = jnp.maximum(peak, _magnitude(legal_q))
-    if experiment.plays:
-        row["episode_return"] = tally.scores.total / tally.episodes.astype(weights.dtype)
-        row["episodes"] = tally.episodes
+    if experiment.source.plays:
+        row["episode_return"] = totals.scores.total / totals.episodes.astype(experiment.dtype)
+        row["episodes"] = totals.episodes
     # A reward r at every level gains r (1 − γⁿ) / (1 − γ), so this is about max |r| / (1 − γ).
-    earnable = tally.gain / (1 - experiment.discount**experiment.lookahead.depth)
-    scale = jnp.maximum(jnp.maximum(1, tally.initial), earnable)
+    earnable = totals.largest_return / (1 - experiment.discount**experiment.lookahead.depth)
+    scale = jnp.maximum(jnp.maximum(1, totals.initial), earnable)
     bounded = jnp.isfinite(_magnitude(weights)) & (peak <= DIVERGED_AT * scale)
-    return row | {"diverged": tally.diverged | ~bounded}
+    return row | {"diverged": totals.diverged | ~bounded}
 
 
-def greedy_return(experiment: Experiment, weights: Weights, streams: Stream) -> PerLane:
+def greedy_return(experiment: Experiment, weights: LaneWeights, streams: Stream) -> PerLane:
     episodes = streams.fork(jnp.arange(experiment.eval_episodes)[:, None])
 
     def values(states: State, _: Stream) -> Array:
         return action_values(experiment, weights, states, episodes.first.shape)
 
     limit = required_limit(experiment.env, experiment.time_limit)
-    scores = greedy_returns(experiment.env, values, episodes, limit, weights.dtype)
+    scores = greedy_returns(experiment.env, values, episodes, limit, experiment.dtype)
     return jnp.where(jnp.isfinite(_magnitude(weights)), scores.mean(0), jnp.nan)
 
 
-def _q_table(experiment: Experiment, weights: Weights) -> tuple[QTable, QTable]:
+def _q_table(experiment: Experiment, weights: LaneWeights) -> tuple[QTable, QTable]:
     """q in every state of a finite problem, 0 in the terminal ones; and the same, 0 if masked."""
     env = experiment.env
     assert isinstance(env, FiniteMDP)
     states = jnp.broadcast_to(
-        jnp.arange(env.num_states)[:, None], (env.num_states, weights.shape[-1])
+        jnp.arange(env.num_states)[:, None], (env.num_states, jax.tree.leaves(weights)[0].shape[-1])
     )
     q = action_values(experiment, weights, states, states.shape)
     q = jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
-    masked = experiment.q.features.masked(weights, encode(experiment, states, states.shape), q)
+    masked = experiment.q.masked(weights, Valuer.of(experiment).encode(states, states.shape), q)
     return q, q if masked is None else jnp.where(masked, 0, q)
 
 
-def _magnitude(values: Array) -> PerLane:
-    sizes = jnp.where(jnp.isnan(values), jnp.inf, abs(values))
-    return sizes.reshape(-1, sizes.shape[-1]).max(0)
+def _magnitude(values: LaneWeights) -> PerLane:
+    sizes = (jnp.where(jnp.isnan(x), jnp.inf, abs(x)) for x in jax.tree.leaves(values))
+    return largest(_by_lane(x).max(0, initial=0) for x in sizes)
 
 
-def _norm(weights: Weights) -> PerLane:
+def _norm(weights: LaneWeights) -> PerLane:
     """The Euclidean norm, scaled so that the squares neither overflow nor vanish."""
     unit = _magnitude(weights)
-    squares = jnp.square(weights / unit).reshape(-1, len(unit)).sum(0)
+    squares = total(_by_lane(jnp.square(x / unit)).sum(0) for x in jax.tree.leaves(weights))
     return jnp.where((unit > 0) & jnp.isfinite(unit), unit * jnp.sqrt(squares), unit)
+
+
+def _by_lane(array: Array) -> Float[Array, "numbers lanes"]:
+    return array.reshape(array.size // array.shape[-1], array.shape[-1])

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array
 
 from mqjax._xla import workers
-from mqjax._xla.backend import Compiled, Packed
+from mqjax._xla.compiled import Compiled
+from mqjax._xla.packed import Packed
 from mqjax.training import loop
-from mqjax.training.groups import Own, joined
+from mqjax.training.groups import Chunk
 
 KEPT = 16  # programs that outlive their chunks, so that training again compiles nothing
 BYTES = 24 * 2**20  # of one, roughly: its machine code, and what JAX traced on the way
@@ -19,7 +20,7 @@ BYTES = 24 * 2**20  # of one, roughly: its machine code, and what JAX traced on 
 _choosing = threading.Lock()  # `lru_cache` would give two threads that miss at once one each
 
 
-class Program:
+class CompiledLoop:
     """JAX holds what it compiles for as long as the function lives, so each has its own."""
 
     def __init__(self) -> None:
@@ -28,20 +29,20 @@ class Program:
         self.devices: set[Any] = set()  # those for which it has been compiled
 
 
-def program_for(shared: Packed, own: Own) -> Program:
-    arrays, structure = jax.tree.flatten(Packed.of((shared, own)))
+def loop_for(shared: Packed, chunk: Chunk) -> CompiledLoop:
+    arrays, structure = jax.tree.flatten(Packed.of((shared, chunk)))
     with _choosing:
         return kept(structure, *map(jax.typeof, arrays))
 
 
 @lru_cache(KEPT)
-def kept(structure: Any, *arrays: jax.core.ShapedArray) -> Program:
-    return Program()
+def kept(structure: Any, *arrays: Any) -> CompiledLoop:
+    return CompiledLoop()
 
 
-def compile_side_by_side(program: Program, shared: Packed, own: Own) -> None:
+def compile_side_by_side(program: CompiledLoop, shared: Packed, chunk: Chunk) -> None:
     """Compile `init` for the default device while `advance` is being traced."""
-    packed = jax.tree.map(_shape, Packed.of((shared, own)))
+    packed = jax.tree.map(_shape, Packed.of((shared, chunk)))
     init = program.init.lowered(*packed.unpacked())
     advance = partial(program.advance.lowered, init.out_info, *packed.unpacked(), np.int32(0))
     workers.run_short([lambda: advance().compile(), init.compile])
@@ -52,9 +53,9 @@ def _shape(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
-def _init(shared: Packed, own: Own) -> loop.Progress:
-    return loop.init(joined(shared.unpacked(), own))
+def _init(shared: Packed, chunk: Chunk) -> loop.Progress:
+    return loop.init(chunk.of(shared.unpacked()))
 
 
-def _advance(progress: loop.Progress, shared: Packed, own: Own, until: Array) -> loop.Progress:
-    return loop.advance(progress, joined(shared.unpacked(), own), until)
+def _advance(progress: loop.Progress, shared: Packed, chunk: Chunk, until: Array) -> loop.Progress:
+    return loop.advance(progress, chunk.of(shared.unpacked()), until)

@@ -15,7 +15,7 @@ _LONG_RUN = 10**6
 
 
 def needs_compensation(rule: Rule, discount: Any, steps: int, dtype: str) -> bool:
-    """In any of the runs, if the rule has numbers for several. It makes every update dense."""
+    """Only then, since compensation makes every update dense."""
     if dtype == "float64":
         return False
     halfway: Any = np.int32(steps // 2)

@@ -15,21 +15,21 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax._util.state_numbers import out_of_range
-from mqjax._xla import backend, devices, workers
+from mqjax._xla import devices, workers
 from mqjax._xla.arrays import as_jax, cast
+from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream, as_keys
 from mqjax._xla.named_arrays import Signature, Snapshot, arrays_of, signature_of, with_arrays
-from mqjax.envs.base import count_observations
-from mqjax.q.base import TrainableQ
-from mqjax.training import loop
+from mqjax._xla.tracing import is_tracing
+from mqjax.q.base import LaneWeights, TrainableQ
+from mqjax.training import loop, strays
 from mqjax.training.experiment import Experiment
 from mqjax.training.groups import Group, precision
-from mqjax.training.programs import compile_side_by_side, program_for
+from mqjax.training.programs import compile_side_by_side, loop_for
 
 _PIECE_SECONDS = 0.5  # signals, progress and checkpoints come only between compiled calls
 
-End = tuple[Array, dict[str, Array]]  # the weights and the log
+End = tuple[LaneWeights, dict[str, Array]]  # the weights and the log
 
 
 class Run(eqx.Module):
@@ -51,8 +51,8 @@ class Training:
     def __init__(
         self, group: Group, chunk: Int[np.ndarray, " lanes"], saved: Snapshot | None = None
     ) -> None:
-        self._group, self._lanes = group, (group.shared(), group.own(chunk))
-        self._program, device = program_for(*self._lanes), jax.default_device.value
+        self._group, self._lanes = group, (group.shared(), group.chunk(chunk))
+        self._program, device = loop_for(*self._lanes), jax.default_device.value
         self._kind = device, len(chunk)
         if is_new := device not in self._program.devices:
             compile_side_by_side(self._program, *self._lanes)
@@ -60,31 +60,30 @@ class Training:
         if saved is not None and saved.signature == signature_of(self._progress):
             self._progress = devices.to_device(with_arrays(self._progress, saved.arrays))
             self.seconds, self.step = saved.seconds, int(self._progress.step)
-        if is_new or self._kind not in group.paces:
+        if is_new or self._kind not in group.steps_per_second:
             # No steps: this call only compiles, so that the clock leaves that out.
             self._advance(self.step)
             self._program.devices.add(device)
             # Start well short, since the estimate knows nothing of a user's environment.
-            group.paces.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
+            group.steps_per_second.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
 
     def pieces(self) -> Iterator[int]:
         """Train to the end, yielding the number of steps in each piece."""
-        paces = self._group.paces
+        steps_per_second = self._group.steps_per_second
         while self.step < (last := self._group.experiment.steps):
-            taken = min(max(int(_PIECE_SECONDS * paces[self._kind]), 1), last - self.step)
+            taken = min(
+                max(int(_PIECE_SECONDS * steps_per_second[self._kind]), 1), last - self.step
+            )
             began = time.perf_counter()
             self._advance(self.step + taken)
             elapsed = time.perf_counter() - began
-            self.seconds, paces[self._kind] = self.seconds + elapsed, taken / elapsed
+            self.seconds, steps_per_second[self._kind] = self.seconds + elapsed, taken / elapsed
             yield taken
 
     def _advance(self, until: int) -> None:
         self._progress = self._program.advance(self._progress, *self._lanes, np.int32(until))
         self.step = int(self._progress.step)
-        if (seen := self._progress.seen) is not None:
-            count = count_observations(self._group.experiment.env) or 0
-            if fault := out_of_range(int(seen[0]), int(seen[1]), count):
-                raise Refusal(fault)
+        strays.refuse(self._progress.seen, self._group.experiment)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(signature_of(self._progress), arrays_of(self._progress), self.seconds)
@@ -94,14 +93,17 @@ class Training:
         return self._progress.learner.weights, self._progress.log
 
     def results(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The weights and the log, with the lanes first."""
-        return jax.tree.map(lambda x: np.moveaxis(x, -1, 0), jax.device_get(self.end))
+        """The weights as they are stored, and the log, with the lanes first."""
+        parameters, log = jax.tree.map(lambda x: np.moveaxis(x, -1, 0), jax.device_get(self.end))
+        q, lanes = self._group.experiment.q, self._kind[1]
+        shaped = jax.tree.map(lambda x, own: x.reshape(lanes, *own.shape), parameters, q.parameters)
+        return q.with_parameters(shaped).weights, log
 
 
 def state_signature(group: Group, lanes: int) -> Signature:
     """What a snapshot of a chunk with this many lanes must have. Nothing is compiled."""
     with precision(group.experiment.dtype), jax.default_device(group.slots[0]):
-        return signature_of(backend.Compiled(loop.init).shapes(group.lanes(np.zeros(lanes, int))))
+        return signature_of(Compiled(loop.init).shapes(group.lanes(np.zeros(lanes, int))))
 
 
 def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
@@ -113,9 +115,9 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
     keys = as_keys(key)
     if not keys.size:
         raise Refusal(f"key has shape {list(keys.shape)}. Pass at least one key.")
-    traced, streams = backend.is_tracing(), Stream.from_keys(keys.ravel())
+    traced, streams = is_tracing(), Stream.from_keys(keys.ravel())
     streams = streams if traced else jax.device_get(streams)
-    group = Group(experiment, [experiment.dials()], np.zeros(keys.size, int), streams)
+    group = Group(experiment, [experiment.hyperparameters], np.zeros(keys.size, int), streams)
     chunks = group.deal(np.arange(keys.size))
 
     def for_each_key(x: Any) -> Any:
@@ -124,12 +126,11 @@ def train(key: PRNGKeyArray, experiment: Experiment) -> Run:
 
     with precision(experiment.dtype):
         weights, log = (_in_one_scan if traced else _on_every_core)(group, chunks, keys.shape)
-        q = jax.tree.map(
-            for_each_key, cast(experiment.q.with_weights(experiment.q.weights), experiment.dtype)
-        )
+        q = jax.tree.map(for_each_key, cast(experiment.q, experiment.dtype))
         log["step"] = for_each_key(experiment.logged_steps.astype(np.int32))
-        weights, log = jax.device_put((weights.reshape(q.weights.shape), log))
-    return Run(eqx.tree_at(lambda q: q.weights, q, weights), log)
+        weights = jax.tree.map(lambda x, own: x.reshape(own.shape), weights, q.parameters)
+        weights, log = jax.device_put((weights, log))
+    return Run(q.with_parameters(weights), log)
 
 
 def _on_every_core(group: Group, chunks: np.ndarray, shape: tuple[int, ...]) -> End:

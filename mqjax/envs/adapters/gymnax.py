@@ -13,7 +13,8 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla.draws import Stream, as_keys
-from mqjax.envs.adapters.gymnax_programs import Programs, Source, canonical, programs
+from mqjax._xla.tracing import outside_any_trace
+from mqjax.envs.adapters.gymnax_programs import Adapted, Programs, canonical, programs
 from mqjax.envs.base import Observation, State, Transition, like
 
 Range = tuple[float, ...]
@@ -48,7 +49,7 @@ class Gymnax(eqx.Module):
     `num_observations` is None unless it is one integer.
     """
 
-    source: Source = eqx.field(static=True)
+    adapted: Adapted = eqx.field(static=True)
     num_actions: int = eqx.field(static=True)
     time_limit: int | None = eqx.field(static=True)
     deterministic: bool = eqx.field(static=True)
@@ -66,11 +67,11 @@ class Gymnax(eqx.Module):
     ) -> None:
         from gymnax.environments import spaces
 
-        with jax.core.eval_context():  # spaces hold arrays, which must be readable
+        with outside_any_trace():  # spaces hold arrays, which must be readable
             params = _checked_params(env, params)
             grid = _grid(env.name, env.action_space(params), actions)
             space = env.observation_space(params)
-            self.source = Source(env, params, grid)
+            self.adapted = Adapted(env, params, grid)
             self.num_actions = int(env.action_space(params).n) if grid is None else len(grid)
         known = type(env).__name__ if type(env).__module__.startswith("gymnax.") else ""
         if known == "Acrobot":  # its action space says 3 whatever the torques
@@ -100,7 +101,7 @@ class Gymnax(eqx.Module):
         return jax.tree.map(lambda x: x.astype(dtype), self._programs().observe.run(state))
 
     def _programs(self) -> Programs:
-        return programs(self.source, jax.enable_x64.value, self.source.snapshot())
+        return programs(self.adapted, jax.enable_x64.value, self.adapted.snapshot())
 
 
 def _threefry(key: Any) -> PRNGKeyArray:

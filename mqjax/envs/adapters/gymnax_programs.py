@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from mqjax._xla.backend import fingerprint
+from mqjax._xla.packed import fingerprint
 from mqjax._xla.programs import Program
 from mqjax._xla.reach import snapshot
+from mqjax._xla.tracing import outside_any_trace
 from mqjax.envs.base import Observation, State, like
 
 # Catching warnings changes global state, and worker threads trace too.
@@ -30,7 +31,7 @@ class Observed(NamedTuple):
     observation: Observation
 
 
-class Source:
+class Adapted:
     """What to adapt. Unlike gymnax's own objects it compares by value, so `jit` can cache it."""
 
     def __init__(self, env: Any, params: Any, grid: np.ndarray | None) -> None:
@@ -41,12 +42,12 @@ class Source:
         self._identity = type(env), type(params), jax.tree.structure(parts), fingerprint(parts)
 
     def snapshot(self) -> Hashable:
-        """Tracing is slow, so code that no snapshot covers is traced only once for each source."""
+        """Tracing is slow, so code that no snapshot covers is traced only once for each adapted."""
         present = snapshot(self.env, self.params)
         return present if isinstance(present, tuple) else self._token
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Source) and self._identity == other._identity
+        return isinstance(other, Adapted) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -62,21 +63,21 @@ class Programs(NamedTuple):
 
 
 @lru_cache(256)
-def programs(source: Source, x64: bool, snapshot: Hashable) -> Programs:
+def programs(adapted: Adapted, x64: bool, snapshot: Hashable) -> Programs:
     """In 64 bits if `x64` and the environment's code allows it, and otherwise in 32.
 
     A new `snapshot` of that code has it traced anew.
     """
     if not x64:
         with jax.enable_x64(False):
-            return _trace(source)
+            return _trace(adapted)
     try:
         # Code that assumes 32 bits fails on mixed dtypes, or is warned that it will.
         strict = warnings.catch_warnings(action="error", category=FutureWarning)
         with _ONE_AT_A_TIME, strict, jax.enable_x64(True):
-            return _trace(source)
+            return _trace(adapted)
     except (TypeError, FutureWarning):
-        return programs(source, False, snapshot)
+        return programs(adapted, False, snapshot)
 
 
 def canonical(tree: PyTree) -> PyTree:
@@ -89,14 +90,14 @@ def canonical(tree: PyTree) -> PyTree:
     return jax.tree.map(convert, tree)
 
 
-def _trace(source: Source) -> Programs:
-    env, params = _narrowed(source.env), _narrowed(source.params)
+def _trace(adapted: Adapted) -> Programs:
+    env, params = _narrowed(adapted.env), _narrowed(adapted.params)
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     action = jax.ShapeDtypeStruct((), jnp.result_type(int))
     state = jax.eval_shape(lambda key: canonical(env.reset_env(key, params)[1]), key)
 
     def advance(key: Array, state: State, action: Array) -> tuple[Any, ...]:
-        chosen = action if source.grid is None else jnp.asarray(source.grid, float)[action]
+        chosen = action if adapted.grid is None else jnp.asarray(adapted.grid, float)[action]
         return env.step_env(key, state, chosen, params)[:4]
 
     def recompute(key: Array, state: State) -> Observation:
@@ -132,7 +133,7 @@ def _trace(source: Source) -> Programs:
 def _narrowed(holder: Any) -> Any:
     """A copy that suits the present mode: what was made in 64-bit mode holds 64-bit tables."""
     result = copy.copy(holder)
-    with jax.core.eval_context():
+    with outside_any_trace():
         for name, value in vars(holder).items():
             if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.number):
                 vars(result)[name] = jnp.asarray(np.asarray(value))

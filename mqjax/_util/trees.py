@@ -1,0 +1,30 @@
+"""Arithmetic on weights of any structure: one array, or a network's pytree of them."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PyTree
+
+
+def plus(first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(jnp.add, first, second)
+
+
+def minus(first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(jnp.subtract, first, second)
+
+
+def times(factor: ArrayLike, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: factor * x, tree)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def where(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true, if_false)
+
+
+def norm(tree: PyTree) -> Float[Array, ""]:
+    return jnp.sqrt(sum(jnp.square(x).sum() for x in jax.tree.leaves(tree)))

@@ -1,0 +1,48 @@
+"""Maps with few active features, whose weights are looked up and changed in place."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mqjax._xla.arrays import add_columns, columns, merge_axes, sum_over_rows
+from mqjax._xla.hints import separately
+from mqjax.envs.base import Observation
+from mqjax.features.batched.base import Amounts, Batched, Weights
+
+Active = tuple[Int[Array, "active *batch"], Float[Array, "active *batch"]]
+
+
+class ByIndex(Batched):
+    batch_axis = 1
+
+    def products(self, num_actions: int) -> int:
+        return 256 * num_actions  # a dozen lookups, each as slow as a vector of multiplications
+
+    def unpack(self, observation: Observation) -> Any:
+        return self.features.checked_active(observation)
+
+    def encode(self, unpacked: Any) -> Active:
+        return separately(jax.tree.map, lambda x: jnp.moveaxis(x, -1, 0), unpacked)
+
+    def values(self, weights: Weights, code: Active) -> Float[Array, "A *batch"]:
+        indices, values = code
+        terms = columns(weights, indices) * values.astype(weights.dtype)
+        return sum_over_rows(terms.swapaxes(0, 1))
+
+    def add(self, weights: Weights, code: Active, amounts: Amounts) -> Weights:
+        indices, values = code
+        changes = amounts[:, None] * values.astype(weights.dtype)
+        changes = changes.reshape(len(amounts), -1, indices.shape[-1])
+        return add_columns(weights, merge_axes(indices, 2), changes)
+
+
+class Tiles(ByIndex):
+    """Tiles are found for the whole batch at once, one coordinate at a time."""
+
+    def unpack(self, observation: Observation) -> Any:
+        return tuple(observation)
+
+    def encode(self, unpacked: Any) -> Active:
+        return separately(self.features.tiles, unpacked)

@@ -1,0 +1,78 @@
+"""What a target needs to know of the way from a root to a node."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from mqjax._xla.arrays import largest, max_over_rows, pick
+from mqjax.lookahead.simulators import Outcome
+
+
+class Targets(NamedTuple):
+    values: Float[Array, "*roots"]
+    largest_return: Float[Array, "*roots"]  # see `Paths.largest_return`
+
+
+class Paths(NamedTuple):
+    """One for each node of a level.
+
+    The rewards above a node pass through every max and mean unchanged. So in place of adding them
+    on the way back up, each path carries their sum down to its leaf.
+    """
+
+    returns: Float[Array, "nodes *roots"]  # the discounted sum of the rewards so far
+    discounts: Float[Array, "nodes *roots"]  # by which the next reward is multiplied
+    alive: Bool[Array, "nodes *roots"]  # false once the episode has ended
+    # The action at which a path met a pair that a learned model has never seen, or -1. The path
+    # stays in that state, and is worth that action's q.
+    stuck: Int[Array, "nodes *roots"] | None = None
+
+    @classmethod
+    def empty(cls, roots: int, dtype: DTypeLike, may_stick: bool) -> "Paths":
+        zeros = jnp.zeros((1, roots), dtype)
+        stuck = jnp.full(zeros.shape, -1, jnp.int32) if may_stick else None
+        return cls(zeros, zeros + 1, jnp.ones(zeros.shape, bool), stuck)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.returns.shape
+
+    @property
+    def goes_on(self) -> Bool[Array, "nodes *roots"]:
+        return self.alive if self.stuck is None else self.alive & (self.stuck < 0)
+
+    @property
+    def largest_return(self) -> Float[Array, "*roots"]:
+        """In size. It tells a q that is large for its rewards from one that diverges."""
+        returns = lax.stop_gradient(self.returns)
+        return max_over_rows(jnp.where(returns > -jnp.inf, abs(returns), 0))
+
+    def extended(self, actions: Array, outcome: Outcome, discount: Array) -> "Paths":
+        """By one step each, as [children, nodes, roots].
+
+        These are selects and not products, since anything past the end of an episode may be NaN.
+        """
+        moves, stuck, ends = self.alive, self.stuck, outcome.terminated
+        if stuck is not None and outcome.known is not None:
+            stuck = jnp.where((stuck < 0) & ~outcome.known, actions, stuck)
+            moves &= stuck < 0
+        if ends.dtype != bool:  # a learned chance of ending discounts what lies beyond
+            discount, ends = discount * (1 - ends), ends >= 1
+        reward = self.discounts * outcome.reward.astype(self.returns.dtype)
+        discounts = jnp.where(moves, self.discounts * discount, self.discounts)
+        return Paths(
+            self.returns + jnp.where(moves, reward, 0),
+            jnp.broadcast_to(discounts, ends.shape),
+            self.alive & ~(moves & ends),
+            stuck,
+        )
+
+    def worth(self, q: Float[Array, "A nodes *roots"]) -> Float[Array, "nodes *roots"]:
+        """Each path's return, and where its episode goes on, the discounted max of q."""
+        best = largest(q)
+        if self.stuck is not None:
+            best = jnp.where(self.stuck < 0, best, pick(q, self.stuck))
+        return self.returns + jnp.where(self.alive, self.discounts * best, 0)

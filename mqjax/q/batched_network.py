@@ -1,0 +1,67 @@
+"""A network for many states and runs at once."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import call
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PyTree
+
+from mqjax._xla.arrays import as_jax, over_lanes
+from mqjax._xla.packed import Packed
+from mqjax._xla.products import written_out
+from mqjax.envs.base import Observation
+from mqjax.features.batched.base import Amounts
+from mqjax.q.base import LaneWeights
+
+
+class Inputs(eqx.Module):
+    """Observations of any structure, as vectors after the batch axes."""
+
+    flat: Float[Array, "*batch numbers"]
+    unravel: Callable[[Array], Observation] = eqx.field(static=True)
+
+
+class BatchedNetwork:
+    batch_axis, is_wide = 0, True
+
+    def __init__(self, skeleton: Packed, size: int) -> None:
+        self._skeleton, self._size = skeleton, size
+
+    def products(self, num_actions: int) -> int:
+        return self._size
+
+    def unpack(self, observation: Observation) -> Inputs:
+        return Inputs(*ravel_pytree(observation))
+
+    def encode(self, unpacked: Inputs) -> Inputs:
+        return unpacked
+
+    def values(self, weights: LaneWeights, code: Inputs) -> Float[Array, "A *batch"]:
+        return written_out(self._forward, code, weights)
+
+    def with_gradient(
+        self, weights: LaneWeights, code: Inputs
+    ) -> tuple[Float[Array, "A *batch"], Callable[[Amounts], LaneWeights]]:
+        """The values, and a pytree that maps an amount for each to Σ amount · ∇q."""
+        values, backward = written_out(partial(jax.vjp, partial(self._forward, code)), weights)
+        return values, Partial(_gradient, backward)
+
+    def _forward(self, code: Inputs, weights: LaneWeights) -> Float[Array, "A *batch"]:
+        def one_lane(parameters: PyTree, inputs: Array) -> Array:
+            network = eqx.combine(parameters, as_jax(self._skeleton.unpacked()))
+            return jax.vmap(lambda flat: jnp.asarray(network(code.unravel(flat))))(inputs)
+
+        (*batch, numbers), first = code.flat.shape, jax.tree.leaves(weights)[0]
+        by_lane = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), weights)
+        q = over_lanes(one_lane, by_lane, code.flat.reshape(-1, first.shape[-1], numbers))
+        return jnp.moveaxis(q, 2, 0).reshape(-1, *batch).astype(first.dtype)
+
+
+def _gradient(backward: Any, amounts: Amounts) -> LaneWeights:
+    return written_out(call, backward, amounts)[0]

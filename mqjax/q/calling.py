@@ -1,0 +1,65 @@
+"""Calling any q in a batch of states, be it a `TrainableQ` or a plain function."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mqjax._util import checks
+from mqjax._xla import reach
+from mqjax._xla.arrays import over
+from mqjax._xla.hints import separately
+from mqjax._xla.tracing import is_tracing
+from mqjax.envs.base import Environment, State, first_state
+from mqjax.envs.reading import read
+from mqjax.q.base import QFunction, TrainableQ, digest_of
+
+_UNKNOWN_PRODUCTS = 4096  # a guess at the multiplications in a plain function
+
+
+def values_in(
+    env: Environment, q: QFunction, states: State, batch: tuple[int, ...]
+) -> Float[Array, "A *batch"]:
+    if isinstance(q, TrainableQ):
+        unpack = q.batched.unpack
+        unpacked = over(batch, lambda state: unpack(env.observe(state)), states)
+        return separately(q.values_of, unpacked)
+    return jnp.stack(over(batch, lambda state: list(jnp.asarray(q(env.observe(state)))), states))
+
+
+def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
+    """Of q's values in a vector of states, once q is known to fit the environment."""
+    if isinstance(q, TrainableQ):
+        q.check_fits(env)
+    values = jax.eval_shape(jax.vmap(lambda state: jnp.asarray(q(env.observe(state)))), states)
+    one = jax.ShapeDtypeStruct(values.shape[1:], values.dtype)
+    checks.shape("q(observation)", one, A=(env.num_actions,))
+    return jnp.promote_types(values.dtype, jnp.float32)
+
+
+def is_wide(q: QFunction) -> bool:
+    return isinstance(q, TrainableQ) and q.batched.is_wide
+
+
+def numbers_per_leaf(env: Environment, q: QFunction, states: State, count: int) -> int:
+    """Roughly what one of `count` states takes up while q is worked out there."""
+    products = _UNKNOWN_PRODUCTS
+    if isinstance(q, TrainableQ):
+        products = q.batched.products(env.num_actions)
+    return 1 + sum(x.size for x in jax.tree.leaves(states)) // max(count, 1) + products // 16
+
+
+def needs_capture(q: Any) -> bool:
+    """Whether q is a user's function on its way into a compiled call; see `closures.Captured`."""
+    checks.function("q", q)
+    return not isinstance(q, TrainableQ) and not is_tracing()
+
+
+def digest_in(env: Environment, q: Any = None) -> tuple[str | None, str | None]:
+    """Of what the user's code in `env`, and in a trainable q, computes now; None for no code."""
+    reading = read(env)
+    if isinstance(q, TrainableQ) and reach.snapshot(q):
+        return reading and reading.digest, reach.remembered(digest_of, q, first_state(env)[1])
+    return reading and reading.digest, None
