@@ -43,6 +43,23 @@ def snapshot(*parts: Any) -> Hashable:
     Arrays that are leaves of the parts count by shape alone, as in `jit`. Where the reach of the
     code cannot be listed, a snapshot equals no other.
     """
+    leaves, structure = jax.tree.flatten(parts)
+    is_plain = all(isinstance(leaf, (*ARRAYS, *_PLAIN)) for leaf in leaves)
+    if is_plain and _known_to_be_built_in(structure):
+        return ()
+    present = _walked(parts, set(map(id, leaves)))
+    if is_plain and present == ():
+        _known_to_be_built_in(structure).append(True)
+    return present
+
+
+@lru_cache(256)
+def _known_to_be_built_in(structure: Any) -> list[bool]:
+    """Empty until a walk has found no code of the user's in parts of this structure."""
+    return []
+
+
+def _walked(parts: tuple[Any, ...], leaves: set[int]) -> Hashable:
     pending, found = list(parts), list[Any]()
     visited: dict[int, tuple[int, Any]] = {}  # holding each value keeps its id from being reused
     has_users_code = False
@@ -62,7 +79,6 @@ def snapshot(*parts: Any) -> Hashable:
             has_users_code |= is_users
     if not has_users_code:
         return ()
-    leaves = set(map(id, jax.tree.leaves(parts)))
 
     def of_array(array: Any) -> Hashable:
         return array.dtype, array.shape if id(array) in leaves else _contents(array)

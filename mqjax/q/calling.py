@@ -1,5 +1,6 @@
 """Calling any q in a batch of states, be it a `TrainableQ` or a plain function."""
 
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from mqjax._util import checks
 from mqjax._xla import reach
 from mqjax._xla.arrays import over
 from mqjax._xla.hints import separately
+from mqjax._xla.packed import Packed
 from mqjax._xla.tracing import is_tracing
 from mqjax.envs.base import Environment, State, first_state
 from mqjax.envs.reading import read
@@ -40,7 +42,16 @@ def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
 
 
 def is_wide(q: QFunction) -> bool:
-    return isinstance(q, TrainableQ) and q.batched.is_wide
+    if not isinstance(q, TrainableQ):
+        return False
+    packed = Packed.of(q)
+    return _is_wide(packed.rest, *(x.shape for x in packed.arrays))
+
+
+@lru_cache(64)  # since each call of a method of an equinox module takes tens of microseconds
+def _is_wide(structure: tuple[Any, ...], *shapes: tuple[int, ...]) -> bool:
+    arrays = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    return Packed(arrays, structure).unpacked().batched.is_wide
 
 
 def numbers_per_leaf(env: Environment, q: QFunction, states: State, count: int) -> int:
