@@ -22,10 +22,11 @@ def shared_compilations(tmp_path_factory):
         os.environ[name.upper()] = str(value)
 
 
-@pytest.fixture
-def quick_compilation():
-    """For tests that compile much and compute little: LLVM's optimiser is left out."""
-    jax.config.update("jax_disable_most_optimizations", True)
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Most tests compile much and compute little, so LLVM's optimiser is left out of them."""
+    is_quick = not any(map(request.node.get_closest_marker, ("slow", "optimised")))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 

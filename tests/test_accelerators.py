@@ -9,8 +9,6 @@ import pytest
 import mqjax as mq
 from mqjax._xla import backend, devices
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEYS = jax.random.split(jax.random.key(0), 5)
 SHORT = {"depth": 2, "steps": 70, "log_points": 3}
 WIDE = {"problem": "cartpole", "bins": 5}

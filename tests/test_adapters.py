@@ -16,10 +16,8 @@ from oracles import REFERENCE
 
 import mqjax as mq
 from mqjax._xla.arrays import cast
+from mqjax._xla.compiled import jit_quickly
 from mqjax.envs import Gymnax, make, random_mdp
-from mqjax.envs.trials import QUICKLY
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -32,7 +30,6 @@ GRIDS = {
 }
 GYMNAX = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
 TOY_TEXT = [name for name in mq.envs.ids() if name not in [*GYMNAX, "random"]]
-quick_jit = partial(jax.jit, compiler_options=QUICKLY)
 
 
 def made(name, **parameters):
@@ -80,7 +77,7 @@ def side_by_side(env, source, params, grid=None, steps=40):
         state = jax.tree.map(jnp.zeros_like, jax.eval_shape(env.reset, KEY))
         return jax.lax.scan(advance, (state, True), jax.random.split(KEY, steps))[1]
 
-    return quick_jit(play)()
+    return jit_quickly(play)()
 
 
 def assert_agree(got, expected, tolerance=2e-5):
@@ -111,14 +108,14 @@ def test_float64_is_real_where_gymnax_allows_it():
 @pytest.mark.parametrize("name", ["UmbrellaChain-bsuite", "FourRooms-misc", "Catch-bsuite"])
 def test_code_that_assumes_32_bits_gives_the_same_steps_in_64(name):
     keys = jax.random.split(KEY, 16)
-    expected = quick_jit(jax.vmap(partial(one_step, make(name))))(keys)
+    expected = jit_quickly(jax.vmap(partial(one_step, make(name))))(keys)
     with jax.enable_x64(True):
-        assert_agree(quick_jit(jax.vmap(partial(one_step, make(name))))(keys), expected, 0)
+        assert_agree(jit_quickly(jax.vmap(partial(one_step, make(name))))(keys), expected, 0)
 
 
 def test_an_environment_can_be_made_in_64_bit_mode_and_inside_jit():
     with jax.enable_x64(True):
-        *_, seen = quick_jit(lambda key: one_step(make("DiscountingChain-bsuite"), key))(KEY)
+        *_, seen = jit_quickly(lambda key: one_step(make("DiscountingChain-bsuite"), key))(KEY)
     np.testing.assert_allclose(seen, [0, 0.01], rtol=1e-6)
 
 

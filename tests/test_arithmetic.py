@@ -27,6 +27,7 @@ def one_state(reward=0.0, weight=1.0, **parts):
     return mq.Experiment(**usual | parts)
 
 
+@pytest.mark.slow
 def test_a_small_eta_has_the_effect_that_the_exact_analysis_gives():
     problem = {"problem": "random", "env_params": "states = 200, successors = 1"}
     settings = problem | {"learning_rate": 0.02, "eta": 1e-6, "steps": 2e7, "log_points": 1}
@@ -63,12 +64,14 @@ def test_a_decay_below_the_precision_of_a_weight_adds_up(optimizer, train):
     ],
     ids=["small step", "slow contraction", "small second step"],
 )
+@pytest.mark.slow
 def test_steps_below_the_precision_of_a_weight_add_up(rule, discount, steps, expected):
     run = mq.train(KEY, one_state(reward=2.0, rule=rule, discount=discount, steps=steps))
     assert run.q.weights[0, 0] == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(("limit", "steps"), [(1, 5_000_000), (1_000_000, 1_000_000)])
+@pytest.mark.slow
 def test_long_sums_of_rewards_are_right(limit, steps):
     parts = {"source": mq.sources.Replay(32, 1.0), "time_limit": limit, "eval_episodes": 1}
     run = mq.train(KEY, one_state(reward=0.1, rule=mq.QLearning(0.1), steps=steps, **parts))
@@ -119,6 +122,7 @@ def test_q_star_is_right_for_a_discount_near_1():
     assert q[0, 0] - q[0, 1] == pytest.approx(1 - (1 - discount) * q[0, 1], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_learned_lake_pays_only_at_the_goal():
     settings = {"problem": "FrozenLake-v1", "depth": 3, "discount": 0.99, "steps": 300_000}
     settings |= {"eval_episodes": 400, "log_points": 10}
@@ -170,7 +174,7 @@ Q_FUNCTIONS = {
         (jnp.uint32, "network", True),
     ],
 )
-def test_the_integer_dtype_of_a_state_changes_nothing(dtype, features, learned, quick_compilation):
+def test_the_integer_dtype_of_a_state_changes_nothing(dtype, features, learned):
     def weights(env):
         experiment = mq.Experiment(
             env=env,
@@ -223,7 +227,7 @@ straight_through.defjvp(lambda x, dx: (straight_through(*x), *dx))
 
 
 @pytest.mark.parametrize("activation", [jnp.tanh, straight_through])
-def test_a_rule_gets_the_gradient_of_a_network_at_its_weights(activation, quick_compilation):
+def test_a_rule_gets_the_gradient_of_a_network_at_its_weights(activation):
     env, network = mq.envs.CartPole(), eqx.nn.MLP(4, 2, 8, 1, activation, key=KEY)
     state = mq.envs.CartPoleState(*jnp.array([0.3, -0.5, 0.05, 0.4]))
 
@@ -248,7 +252,7 @@ def test_a_rule_gets_the_gradient_of_a_network_at_its_weights(activation, quick_
 
 
 @pytest.mark.parametrize("chained", [False, True])
-def test_a_schedule_holds_through_injected_hyperparameters(chained, quick_compilation):
+def test_a_schedule_holds_through_injected_hyperparameters(chained):
     def weights(optimizer):
         rule = mq.QLearning(optax.linear_schedule(0, 0.1, 10), optimizer=optimizer)
         return mq.train(KEY, one_state(reward=5.0, rule=rule, steps=20)).q.weights
@@ -259,7 +263,7 @@ def test_a_schedule_holds_through_injected_hyperparameters(chained, quick_compil
     assert ours[0, 0] > 2
 
 
-def test_a_rule_reads_an_eta_of_zero(quick_compilation):
+def test_a_rule_reads_an_eta_of_zero():
     class Reading(mq.rules.Rule):
         def propose(self, weights, second, batch, step):
             return mq.rules.Proposal(self.eta + 3 - batch.value(weights))
@@ -297,7 +301,7 @@ class WrittenInFloat32(eqx.Module):
         return state
 
 
-def test_an_environment_written_in_float32_trains_in_float64(quick_compilation):
+def test_an_environment_written_in_float32_trains_in_float64():
     env = WrittenInFloat32(np.array(2.0))
     experiment = mq.Experiment(
         env=env,

@@ -1,3 +1,9 @@
+import re
+import runpy
+from contextlib import contextmanager
+from pathlib import Path
+
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,32 +13,99 @@ import pytest
 import mqjax as mq
 from mqjax._xla import backend, layout
 from mqjax._xla.compiled import Compiled
+from mqjax._xla.hints import separately
 from mqjax.envs.base import step_size
+from mqjax.training import programs
 
-pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="kernels are joined only on CPU")
+pytestmark = pytest.mark.skipif(not backend.is_tuned_for_cpu(), reason="kernels are for CPUs")
+
+KEYS = jax.random.split(jax.random.key(0), 20)
+SHORT = {"depth": 3, "steps": 71, "log_points": 3}
+EXPERIMENTS = {
+    "cartpole": {"problem": "cartpole"},
+    "acrobot": {"problem": "acrobot"},
+    "star": {"problem": "star", "breadth": 2},
+    "bias": {"problem": "bias", "schedule": "decaying", "eta": 0.1},
+    "gymnax": {"problem": "MountainCar-v0", "beam": 2, "depth": 4},
+    "network": {"problem": "Catch-bsuite", "hidden_units": 16, "batch_size": 4, "depth": 2},
+}
+
+
+@contextmanager
+def plain():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "IS_TUNED", False)
+        forget()
+        yield
+    forget()
+
+
+def forget():
+    """What was traced holds the hints, or lacks them."""
+    jax.clear_caches()
+    programs.kept.cache_clear()
+
+
+def compiled_loop(settings):
+    task = mq.plan(SHORT | settings).tasks[0]
+    parts = task.group.shared(), task.group.chunk(task.chunk)
+    loop = programs.CompiledLoop()
+    return loop.advance.lowered(loop.init.shapes(*parts), *parts, np.int32(0)).compile().as_text()
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"problem": "cartpole"},
-        {"problem": "acrobot"},
-        {"problem": "star", "breadth": 2},
-        {"problem": "bias", "schedule": "decaying", "eta": 0.1},
-    ],
-    ids=lambda settings: settings["problem"],
+    "name", ["bias", *(pytest.param(x, marks=pytest.mark.slow) for x in EXPERIMENTS if x != "bias")]
 )
-def test_built_in_experiments_are_one_kernel_and_agree_with_plain_xla(settings, monkeypatch):
-    verdicts, is_inline = [], backend._is_inline
-    monkeypatch.setattr(
-        backend, "_is_inline", lambda jaxpr: verdicts.append(is_inline(jaxpr)) or verdicts[-1]
+def test_tuned_training_agrees_with_plain_jax(name):
+    experiment = mq.experiment(SHORT | EXPERIMENTS[name])
+    tuned = mq.train(KEYS, experiment)
+    with plain():
+        expected = mq.train(KEYS, experiment)
+    assert abs(expected.q.weights).max() > 0.01
+    chex.assert_trees_all_close(tuned, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["cartpole", *(pytest.param(x, marks=pytest.mark.slow) for x in ("acrobot", "star", "gymnax"))],
+)
+def test_each_half_of_a_block_is_one_kernel(name):
+    # XLA makes a kernel of a tiny loop by itself, and so shows how it spells that.
+    tiny = jax.jit(lambda x: jax.lax.while_loop(lambda x: x < 9, jnp.exp, x)).lower(0.0).compile()
+    (attribute,) = set(re.findall(r'frontend_attributes={(\w+="true")}', tiny.as_text()))
+    calls = re.findall(r" call\(.*", compiled_loop(EXPERIMENTS[name]))
+    assert sum(attribute in call and "inlineable" in call for call in calls) == 2
+
+
+def test_a_separate_stage_survives_compilation_unless_tuning_is_off():
+    def calls():
+        function = jax.jit(lambda x: separately(jnp.exp, x) + 1)
+        return function.lower(jnp.ones(4)).compile().as_text().count(" call(")
+
+    assert calls() == 1
+    with plain():
+        assert calls() == 0
+        assert "inlineable" not in compiled_loop(EXPERIMENTS["bias"])
+
+
+@pytest.mark.parametrize(
+    ("variable", "version", "tuned"),
+    [("", (0, 10, 2), True), ("1", (0, 10, 2), False), ("", (0, 99, 0), False)],
+)
+def test_tuning_is_off_on_request_and_for_an_untested_jax(variable, version, tuned, monkeypatch):
+    monkeypatch.setenv("MQJAX_PLAIN", variable)
+    monkeypatch.setattr(jax, "__version_info__", version)
+    assert runpy.run_path(backend.__file__)["IS_TUNED"] == tuned
+
+
+def test_nothing_private_of_jax_is_used_outside_one_folder():
+    private = re.compile(
+        r"jax\.(experimental|extend|_src|interpreters|core\.(?!Tracer))|xla_[cg]pu"
     )
-    experiment = mq.experiment(settings | {"depth": 3, "steps": 71, "log_points": 3})
-    keys = jax.random.split(jax.random.key(0), 20)
-    joined = mq.train(keys, experiment)
-    assert verdicts and all(verdicts)
-    plain = jax.jit(mq.train)(keys, experiment)
-    np.testing.assert_allclose(joined.q.weights, plain.q.weights, atol=1e-4)
+    files = Path(mq.__file__).parent.rglob("*.py")
+    assert {file.parent.name for file in files if private.search(file.read_text("utf-8"))} == {
+        "_xla"
+    }
 
 
 def test_operations_that_need_the_runtime_still_run():
@@ -50,7 +123,7 @@ class SortedStart(mq.envs.CartPole):
         return mq.envs.CartPoleState(*jnp.sort(jax.random.uniform(key, (3,))) / 20, jnp.zeros(()))
 
 
-def test_a_kernel_may_take_constants_from_a_stage_that_is_not_one(quick_compilation):
+def test_a_kernel_may_take_constants_from_a_stage_that_is_not_one():
     settings = {"problem": "cartpole", "steps": 50, "block": 1}
     experiment = eqx.tree_at(lambda e: e.env, mq.experiment(settings), SortedStart())
     direct, traced = (f(jax.random.key(0), experiment) for f in (mq.train, jax.jit(mq.train)))
@@ -64,11 +137,11 @@ def test_a_kernel_may_hold_constants_and_empty_arrays(size):
     assert call(np.int32(2), np.ones(size))[0] == 2
 
 
-@pytest.mark.parametrize("depth, room", [(4, 8192), (5, 1024)], ids=["ahead", "depth-first"])
-def test_growing_in_a_loop_changes_no_draw(depth, room, monkeypatch, quick_compilation):
+@pytest.mark.parametrize("depth, max_leaves", [(4, 8192), (5, 1024)], ids=["ahead", "depth-first"])
+def test_growing_in_a_loop_changes_no_draw(depth, max_leaves, monkeypatch):
     random = {"problem": "random", "env_params": "states = 7, actions = 3", "initial_weights": 1}
     experiment = mq.experiment(random | {"depth": depth, "steps": 40, "batch_size": 16, "block": 2})
-    monkeypatch.setattr(layout, "_CPU_LEAVES", room)
+    monkeypatch.setattr(layout, "_CPU_LEAVES", max_leaves)
     weights = []
     for looped in False, True:
         monkeypatch.setattr(layout, "grows_in_a_loop", lambda *_, looped=looped: looped)

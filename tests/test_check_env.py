@@ -11,8 +11,6 @@ import pytest
 
 from mqjax.envs import CartPole, check_env
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Corridor:
     """Walk right from 0 to 5."""

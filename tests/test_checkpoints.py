@@ -64,7 +64,7 @@ def resumed(results):
     return results["seconds"].max() > LONG_AGO
 
 
-def test_keys_and_rare_dtypes_in_a_state_resume(tmp_path, quick_compilation):
+def test_keys_and_rare_dtypes_in_a_state_resume(tmp_path):
     settings = ONE | {"problem": f"{__file__}:Keyed"}
     mq.sweep(settings, tmp_path / "unbroken")
     stop_at(237, mq.plan(settings).tasks[0], tmp_path / "out")

@@ -14,8 +14,6 @@ from oracles import EVERYTHING
 import mqjax as mq
 from mqjax.config.catalog import RULES
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SOURCES = ["distribution", "buffer", "replay", "logged"]
 TREES = {
     "one-step": {},

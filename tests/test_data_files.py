@@ -4,8 +4,6 @@ import pytest
 
 import mqjax as mq
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 STATES = np.random.default_rng(0).uniform(-0.1, 0.1, (6, 4))
 PAIRS = {"states": STATES, "actions": np.arange(6) % 2}
 LOGS = {"observations": STATES, "next_observations": -STATES, "actions": PAIRS["actions"]}

@@ -9,13 +9,11 @@ import pytest
 import mqjax as mq
 from mqjax._xla import layout
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEYS = jax.random.split(jax.random.key(0), 8)
 
 
 @pytest.mark.parametrize(
-    ("rule", "beam", "room"),
+    ("rule", "beam", "max_leaves"),
     [
         (mq.QLearning(0.5), 4, None),
         (mq.QLearning(0.5), None, 4),
@@ -24,9 +22,9 @@ KEYS = jax.random.split(jax.random.key(0), 8)
     ],
     ids=["beam", "depth-first", "second weights", "gradient"],
 )
-def test_a_huge_prize_deep_in_the_tree_is_no_divergence(rule, beam, room, monkeypatch):
-    if room:
-        monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(8, 8 * room))
+def test_a_huge_prize_deep_in_the_tree_is_no_divergence(rule, beam, max_leaves, monkeypatch):
+    if max_leaves:
+        monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(8, 8 * max_leaves))
     moves = np.eye(7)[[[max(s - 1, 0), min(s + 1, 6)] for s in range(7)]]
     experiment = mq.Experiment(
         env=mq.envs.FiniteMDP(moves, 1e8 * moves[..., 6], terminal=np.eye(7)[6]),

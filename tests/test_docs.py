@@ -85,8 +85,10 @@ def test_sweep_files_plan(file):
     assert mq.plan(mq.read_settings(file)).new_runs > 100
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/*.py")), ids=name)
-def test_scripts_draw_their_figure(script, tmp_path, monkeypatch, quick_compilation):
+@pytest.mark.parametrize(
+    "script", sorted(set(ROOT.glob("scripts/*.py")) - {ROOT / "scripts/own_loop.py"}), ids=name
+)
+def test_scripts_draw_their_figure(script, tmp_path, monkeypatch):
     sweep, small = mq.sweep, {"steps": 600, "seeds": 2, "depth": 1, "breadth": 1}
     monkeypatch.setattr(mq, "sweep", lambda settings, out: sweep(settings | small, out))
     monkeypatch.chdir(tmp_path)

@@ -91,5 +91,5 @@ def test_named_problems_are_the_reference_ones(name):
         np.testing.assert_allclose(q.features.table, expected["features"])
     bits = jnp.asarray(np.linspace(0, 2**32 - 1, 10_000).astype(np.uint32))
     shares = np.zeros(env.rewards.shape)
-    np.add.at(shares, experiment.source.sample(None, bits, 0), 1e-4)
+    np.add.at(shares, experiment.source.sample(bits), 1e-4)
     np.testing.assert_allclose(shares, expected["distribution"], atol=3e-4)

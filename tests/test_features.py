@@ -8,8 +8,6 @@ from oracles import gaussian_features
 
 import mqjax as mq
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 RNG = np.random.default_rng(0)
 GRIDS = [(5,), (300,), (2, 2, 2, 2), (3, 1, 4), (6, 6, 6, 6), (4,) * 6, (20, 3, 7)]
 

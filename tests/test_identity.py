@@ -17,8 +17,6 @@ import pytest
 import mqjax as mq
 from mqjax._xla import reach
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 
 MODULE = """
@@ -462,14 +460,17 @@ class Lowered(mq.LinearQ):
         return super().__call__(observation) - 1
 
 
-@pytest.mark.parametrize(
-    "q",
-    [
-        mq.LinearQ.zeros(Doubled([0], [1]), 1),
-        mq.LinearQ.zeros(Shifted([0], [1]), 1),
-        Lowered.zeros(mq.features.Gaussian([0], [1]), 1),
-    ],
-)
-def test_an_override_that_trees_would_skip_is_refused(q):
+@pytest.mark.parametrize("features", [Doubled([0], [1]), Shifted([-1], [2])])
+def test_an_override_of_a_feature_map_counts_in_trees(features):
+    env, weights = one_step(float), np.arange(features.size, dtype=float)[None]
+    targets = [
+        mq.build_target(KEY, env, q, jnp.zeros(1), 0, discount=0.5)
+        for q in (mq.LinearQ(features, weights), lambda seen: weights @ features(seen))
+    ]
+    np.testing.assert_allclose(*targets, rtol=1e-6)
+
+
+def test_an_override_of_q_that_trees_would_skip_is_refused():
+    q = Lowered.zeros(mq.features.Gaussian([0], [1]), 1)
     with pytest.raises(ValueError, match=r"overrides \w+, which .* never call"):
         mq.build_target(KEY, one_step(float), q, jnp.zeros(1), 0, discount=0.5)

@@ -6,8 +6,6 @@ from oracles import REFERENCE
 
 import mqjax as mq
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 STAR, BIAS = REFERENCE["problems"]["star"], REFERENCE["problems"]["bias"]
 RUN = {"steps": 300, "seeds": 2, "learning_rate": 0.01, "depth": 2}
 

@@ -42,9 +42,7 @@ def test_chunks_keep_within_the_budget_and_the_plans_estimate(settings):
     assert measured_bytes(task) <= task.group.peak_bytes(len(task.chunk)) <= 0.01 * 2**30
 
 
-def test_finished_programs_are_let_go_and_none_is_compiled_twice(
-    monkeypatch, compilations, quick_compilation
-):
+def test_finished_programs_are_let_go_and_none_is_compiled_twice(monkeypatch, compilations):
     def alive():
         gc.collect()
         return len(get_backend().live_executables())
@@ -83,7 +81,7 @@ def test_a_small_budget_changes_no_result():
         "batch_size": 2,
     }
     small = 4e-5 * len(devices.slots())
-    assert mq.plan(settings, memory=small).tasks[0].group.layout.room < 6**3
+    assert mq.plan(settings, memory=small).tasks[0].group.layout.max_leaves < 6**3
     np.testing.assert_allclose(
         mq.sweep(settings, memory=small)["q_error"], mq.sweep(settings)["q_error"], rtol=1e-5
     )

@@ -16,8 +16,6 @@ import pytest
 import mqjax as mq
 from mqjax.cli import main
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 
 

@@ -32,7 +32,7 @@ def test_counts_draw_the_logged_frequencies_and_each_outcomes_mean_reward():
     @jax.jit
     def outcomes(state, action):
         known = model.start(env, Stream.from_keys(KEY[None]), jnp.float32)
-        known = model.note(known, logs.rows(np.arange(300)[:, None]))
+        known = model.update(known, logs.rows(np.arange(300)[:, None]))
         streams = Stream.from_keys(KEY).fork(jnp.arange(draws)[:, None, None])
         return model.step(known, streams, state[None, None], action[None, None, None])
 
@@ -121,6 +121,7 @@ def test_with_a_learned_model_depth_4_converges_on_star():
     assert deep["model_error"].mean() == pytest.approx(6 / 7 * 5 / 6, abs=0.01)
 
 
+@pytest.mark.slow
 def test_with_a_learned_model_cartpole_reaches_400():
     results = mq.sweep({"problem": "cartpole", "model": "learned", "depth": 4, "seeds": 3})
     assert mq.summarize(results)["final"].item() >= 400
@@ -128,6 +129,7 @@ def test_with_a_learned_model_cartpole_reaches_400():
     assert (last["simulator_calls"] == 200_032).all() and (last["model_error"] < 0.05).all()
 
 
+@pytest.mark.slow
 def test_a_policy_learned_from_gymnasiums_logs_alone_plays_well_there(tmp_path):
     env, rng, rows = gymnasium.make("CartPole-v1"), np.random.default_rng(0), []
     observation = env.reset(seed=0)[0]
@@ -150,7 +152,7 @@ def test_a_policy_learned_from_gymnasiums_logs_alone_plays_well_there(tmp_path):
     [{"problem": "star"}, {"problem": "cartpole", "features": "network", "hidden_layers": 0}],
     ids=lambda settings: settings["problem"],
 )
-def test_stopping_and_resuming_anywhere_alters_no_model(settings, quick_compilation):
+def test_stopping_and_resuming_anywhere_alters_no_model(settings):
     settings = settings | {"model": "learned", "model_units": 4, "depth": 2, "batch_size": 2}
     (task,) = mq.plan(settings | {"steps": 200, "log_points": 7, "seeds": 1}).tasks
     ends = []

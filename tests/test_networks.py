@@ -1,3 +1,4 @@
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ def network(key):
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_updates_match_a_hand_written_dqn(depth, quick_compilation):
+def test_updates_match_a_hand_written_dqn(depth):
     root, source, online = np.array([0.3, -0.5, 0.1, 0.4]), Gymnasium("CartPole-v1"), network(KEY)
     experiment = mq.Experiment(
         env=ENV,
@@ -40,28 +41,29 @@ def test_updates_match_a_hand_written_dqn(depth, quick_compilation):
         change, moments = adam.update(gradient(online, target), moments)
         online = eqx.apply_updates(online, change)
     q = mq.train(KEY, experiment).q
-    assert eqx.tree_equal(q.network, online, atol=2e-5, rtol=0)
+    chex.assert_trees_all_close(q.parameters, eqx.filter(online, eqx.is_array), atol=2e-5)
     np.testing.assert_allclose(q(root), online(root), atol=1e-4)
 
 
 def test_runs_side_by_side_keep_their_networks_apart():
-    features = mq.NetworkQ(network(KEY)).features
-    rng = np.random.default_rng(0)
-    weights, seen = rng.normal(size=(features.size, 3)), rng.normal(size=(5, 3, 4))
-    amounts = rng.normal(size=(2, 5, 3))
+    q, keys, rng = mq.NetworkQ(network(KEY)), jax.random.split(KEY, 3), np.random.default_rng(0)
+    each = [eqx.filter(network(key), eqx.is_array) for key in keys]
+    seen, amounts = rng.normal(size=(5, 3, 4)), rng.normal(size=(2, 5, 3))
 
     @jax.jit
-    def both(weights, seen, amounts):
-        code = jax.vmap(jax.vmap(features.unpack))(seen)
-        return features.values(weights, code), features.add(weights, code, amounts)
+    def in_lanes(weights):
+        code = jax.vmap(jax.vmap(q.batched.unpack))(seen)
+        return q.batched.values(weights, code), q.gradient(weights, code, amounts)
 
-    for lane, together in enumerate(zip(*(x.T for x in both(weights, seen, amounts)), strict=True)):
-        alone = both(weights[:, [lane]], seen[:, [lane]], amounts[..., [lane]])
-        for ours, expected in zip(together, alone, strict=True):
-            np.testing.assert_allclose(ours, expected.T[0], atol=1e-4)
+    together = in_lanes(jax.tree.map(lambda *x: jnp.stack(x, -1), *each))
+    for lane, key in enumerate(keys):
+        values, backward = eqx.filter_vjp(lambda f, x=seen[:, lane]: jax.vmap(f)(x).T, network(key))
+        alone = values, *backward(jnp.asarray(amounts[..., lane]))
+        ours = jax.tree.map(lambda x, lane=lane: x[..., lane], together)
+        chex.assert_trees_all_close(ours, alone, atol=1e-5)
 
 
-def test_each_seed_draws_its_own_network_and_a_trained_q_keeps_its_weights(quick_compilation):
+def test_each_seed_draws_its_own_network_and_a_trained_q_keeps_its_weights():
     parts = {"env": ENV, "source": mq.sources.Replay(10, 1.0), "discount": 0.9, "steps": 1}
     parts |= {"rule": mq.QLearning(0.0), "block": 1}
     keys = jax.random.split(KEY, 3)
@@ -72,6 +74,7 @@ def test_each_seed_draws_its_own_network_and_a_trained_q_keeps_its_weights(quick
     np.testing.assert_array_equal(again.q.weights, np.tile(second.weights, (3, 1)))
 
 
+@pytest.mark.slow
 def test_the_defaults_are_dqn_and_most_seeds_end_above_450_on_cartpole():
     results = mq.sweep({"problem": "cartpole", "features": "network", "seeds": 10})
     first = results.iloc[0]

@@ -9,8 +9,6 @@ import pytest
 import mqjax as mq
 from mqjax.cli import main
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MODULE = """
 import equinox as eqx
 import gymnax

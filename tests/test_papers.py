@@ -19,12 +19,14 @@ def test_depth_one_diverges_and_depths_two_and_four_converge(name):
     assert (summary.loc[[2, 4], "final"] < 0.01).all()
 
 
+@pytest.mark.slow
 def test_three_cycle_diverges_at_depths_two_and_five_only():
     summary = by_depth({"problem": "three-cycle", "depth": range(1, 9)})
     assert list(summary["diverged"]) == [0, 5, 0, 0, 5, 0, 0, 0]
     assert (summary.drop([2, 5])["final"] < 1e-3).all()
 
 
+@pytest.mark.slow
 def test_bias_settles_on_the_exact_table():
     exact = REFERENCE["bias_equilibrium"]
     np.testing.assert_allclose(
@@ -58,6 +60,7 @@ def test_regularized_q_learning_settles_on_the_solution_of_its_equation():
 @pytest.mark.parametrize(
     ("name", "seeds", "floor"), [("cartpole", 32, 450), ("acrobot", 5 if EVERYTHING else 2, -110)]
 )
+@pytest.mark.slow
 def test_control_is_solved_at_every_depth_and_sooner_when_deeper(name, seeds, floor):
     results = mq.sweep({"problem": name, "depth": [1, 2, 4], "seeds": seeds})
     summary = mq.summarize(results)
@@ -72,6 +75,7 @@ def test_control_is_solved_at_every_depth_and_sooner_when_deeper(name, seeds, fl
     )
 
 
+@pytest.mark.slow
 def test_regularized_q_learning_is_the_fastest_rule_and_the_cures_reach_their_limits():
     results = mq.sweep(papers.SWEEPS["regularized"])
     for problem in "two-state", "star":

@@ -9,8 +9,6 @@ import pytest
 import mqjax as mq
 from mqjax.config.catalog import RULES
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Huber(mq.rules.Rule):
     """A rule of the user's, whose `clip` is a Python number and so is compiled in."""

@@ -144,6 +144,7 @@ def test_without_noise_the_double_estimator_is_exact():
     )
 
 
+@pytest.mark.slow
 def test_the_double_estimator_removes_the_bias():
     settings = {"problem": "bias", "depth": 4, "breadth": 2, "estimator": ["mean", "double"]}
     results = mq.sweep(settings | {"schedule": "decaying", "steps": 200_000, "seeds": 4})

@@ -12,8 +12,6 @@ import mqjax as mq
 from mqjax.features import Fourier, Function, Gaussian, Polynomial, Table, Tabular, Tile
 from mqjax.q.mlp import MLP
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 CARTPOLE = mq.envs.make("CartPole-v1")
 BOX, SEEN = (CARTPOLE.low, CARTPOLE.high), jnp.array([0.1, -0.2, 0.05, 0.3])

@@ -11,6 +11,7 @@ import mqjax as mq
 from mqjax import rules
 from mqjax._xla import layout
 from mqjax.config import catalog
+from mqjax.rules.base import RuleState
 
 KEY = jax.random.key(0)
 GIVEN = {name: np.array(value, float) for name, value in REFERENCE["one_step"]["given"].items()}
@@ -38,7 +39,7 @@ class GivenTransition(NamedTuple):
         return GIVEN["reward"] + self.continues * GIVEN["discount"] * best
 
     def add(self, weights, amounts):
-        return weights + GIVEN["features"][:, None] * amounts
+        return weights + GIVEN["features"] * amounts
 
 
 @pytest.mark.parametrize("ending", ["continuing", "terminal"])
@@ -47,9 +48,9 @@ def test_one_step_is_the_reference_one(name, ending):
     expected = REFERENCE["one_step"][ending][name]
     (second_name,) = expected.keys() - {"w"} or {None}
     with jax.enable_x64(True):
-        weights, second = (key and jnp.array(GIVEN[key])[:, None] for key in ("w", second_name))
+        weights, second = (key and jnp.array(GIVEN[key]) for key in ("w", second_name))
         batch = GivenTransition(ending == "continuing")
-        weights, (second, _) = RULES[name].update(weights, (second, None), batch, jnp.int32(1))
+        weights, (second, *_) = RULES[name].update(weights, RuleState(second), batch, jnp.int32(1))
     np.testing.assert_allclose(np.ravel(weights), expected["w"], rtol=1e-8)
     if second_name:
         np.testing.assert_allclose(np.ravel(second), expected[second_name], rtol=1e-8)
@@ -81,13 +82,13 @@ RIVALS = ["target_truncation", "regularized_target_with_balls", "coupled_q", "gr
 
 
 @pytest.mark.parametrize(
-    ("name", "bins", "room"),
+    ("name", "bins", "max_leaves"),
     [(name, 2, None) for name in RIVALS]
     + [("greedy_gq", 5, None), ("greedy_gq", 2, 2), ("target_truncation", 2, 2)],
 )
-def test_rivals_at_depth_three_match_numpy_over_gymnasium(name, bins, room, monkeypatch):
-    if room:
-        monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(1, room))
+def test_rivals_at_depth_three_match_numpy_over_gymnasium(name, bins, max_leaves, monkeypatch):
+    if max_leaves:
+        monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(1, max_leaves))
     env, source = mq.envs.make("CartPole-v1"), Gymnasium("CartPole-v1")
     root = np.array([0.3, -0.5, 0.15, 0.75])  # some of its branches fall, and some do not
     features = gaussian_features(env.low, env.high, bins, min(1, bins / 4))
@@ -153,6 +154,7 @@ def test_nan_past_the_end_does_not_reach_the_gradient():
 
 
 @pytest.mark.parametrize("source", ["distribution", "buffer", "replay"])
+@pytest.mark.slow
 def test_every_rule_learns_from_every_source(source, tmp_path):
     # A corridor: action 1 moves on towards a paying end, and action 0 stays.
     moves = np.eye(4)[[[0, 1], [1, 2], [2, 3], [3, 3]]]

@@ -7,8 +7,6 @@ import pytest
 import mqjax as mq
 from mqjax import rules
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(0)
 PHI = np.array([[[0.2, 0.1], [0.5, -0.3]], [[0.9, 0.4], [-0.2, 0.6]]])  # [S, A, K]
 

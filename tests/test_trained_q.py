@@ -54,6 +54,7 @@ def test_a_users_features_need_a_q_like_the_saved_one(tmp_path):
             mq.load_q(tmp_path / arguments[0], QS.get(arguments[1]))
 
 
+@pytest.mark.slow
 def test_a_policy_from_our_cartpole_scores_as_well_in_gymnasiums():
     run = mq.train(KEY, mq.experiment({"problem": "cartpole", "depth": 2, "eval_episodes": 8}))
     env, theirs = gymnasium.make("CartPole-v1"), []

@@ -206,7 +206,7 @@ def test_seed_three_is_the_same_alone_among_many_and_in_any_chunking(settings, m
     alone = mq.train(jax.random.key(3), experiment)
     runs = [mq.train(seeds(64), experiment)]
     # Three runs at a time, depth-first, and one step to a call.
-    monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(lanes=3, room=5))
+    monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(lanes=3, max_leaves=5))
     monkeypatch.setattr("mqjax.training.runner._PIECE_SECONDS", 0)
     runs.append(mq.train(seeds(5), experiment))
     for run in runs:

@@ -72,7 +72,7 @@ def test_a_worker_is_outside_its_callers_trace(in_worker):
     assert seen == [True, False]
 
 
-def test_training_traces_a_users_code_at_the_callers_precision(quick_compilation):
+def test_training_traces_a_users_code_at_the_callers_precision():
     seen = set()
 
     def features(observation):

@@ -62,7 +62,7 @@ class Paths(NamedTuple):
         if ends.dtype != bool:  # a learned chance of ending discounts what lies beyond
             discount, ends = discount * (1 - ends), ends >= 1
         reward = self.discounts * outcome.reward.astype(self.returns.dtype)
-        discounts = jnp.where(moves, self.discounts * discount, self.discounts)
+        discounts = self.discounts * (discount if stuck is None else jnp.where(moves, discount, 1))
         return Paths(
             self.returns + jnp.where(moves, reward, 0),
             jnp.broadcast_to(discounts, ends.shape),
