@@ -72,15 +72,24 @@ def as_arrays(tree: Any) -> Any:
 
 
 def finite_array(name: str, value: Any) -> Any:
-    """Return a float64 NumPy copy of `value`, or the tracer that it is."""
-    if is_traced(value):
-        return jax.numpy.asarray(value, float)
-    array = numbers_in(name, value)
-    _refuse(name, array, ~np.isfinite(array), "is {}. Use a finite number.")
+    """`numbers_in`, if they are all finite."""
+    if not is_traced(array := numbers_in(name, value)):
+        _refuse(name, array, ~np.isfinite(array), "is {}. Use a finite number.")
     return array
 
 
-def numbers_in(name: str, value: Any) -> np.ndarray:
+def flags(name: str, value: Any, **allowed: tuple[int, ...]) -> Any:
+    """Return `value` as an array of booleans, if it has an `allowed` shape and only 0 and 1."""
+    shape(name, array := finite_array(name, value), **allowed)
+    if not is_traced(array):
+        _refuse(name, array, ~np.isin(array, (0, 1)), "is {}. Use true or false.")
+    return array.astype(bool)
+
+
+def numbers_in(name: str, value: Any) -> Any:
+    """Return a float64 NumPy copy of `value`, or the tracer that it is."""
+    if is_traced(value):
+        return jax.numpy.asarray(value, float)
     try:
         return np.array(value, np.float64)
     except (TypeError, ValueError) as error:

@@ -12,7 +12,7 @@ from mqjax import models, rules
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax.config.notes import Notes
-from mqjax.config.resolve import OF_MODELS, Config, Resolver
+from mqjax.config.resolve import OF_MODELS, OF_TREES, Config, Resolver
 from mqjax.config.settings import read_ranges, single
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import count_observations
@@ -44,7 +44,7 @@ def assemble(config: Config) -> Experiment:
         q=q_function(config),
         source=_source(config, exploration),
         rule=rule,
-        lookahead=Lookahead(settings.depth, settings.breadth, settings.beam, settings.estimator),
+        lookahead=Lookahead(**settings.model_dump(include=set(OF_TREES))),
         model=_model(config),
         discount=discount,
         steps=settings.steps,
@@ -135,6 +135,7 @@ def _source(config: Config, exploration: Any) -> Source:
     if not isinstance(env, FiniteMDP):
         return Buffer.from_random_play(_fixed_key(), env, settings.buffer_size, settings.time_limit)
     live = np.repeat(~env.terminal[:, None], env.num_actions, axis=1)
+    live &= True if env.legal is None else env.legal
     distribution = Distribution(
         live / live.sum() if problem.distribution is None else problem.distribution
     )

@@ -10,7 +10,7 @@ from mqjax.config.resolve import Config
 from mqjax.config.settings import Settings
 from mqjax.envs.reading import FORESEEN, read
 
-_WHEN = dict.fromkeys(("breadth", "estimator"), "from depth 2, in a random environment")
+_WHEN = dict.fromkeys(("breadth", "estimator", "sampling"), "from depth 2, in a random environment")
 _WHEN["beam"] = "where the tree is wider than it"
 
 

@@ -24,6 +24,7 @@ _MOST_TILED = 4  # dimensions, beyond which the default is a network
 # Each of these applies if the part has a parameter of that name, and has that parameter's default.
 _OF_FEATURES = "bins", "width", "tilings", "order", "hidden_units", "hidden_layers"
 _OF_RULES = "second_rate", "target_period", "clip", "inner_radius", "outer_radius"
+OF_TREES = "depth", "breadth", "beam", "estimator", "sampling"
 OF_MODELS = "model_units", "model_rate", "model_updates"
 
 
@@ -74,7 +75,7 @@ class Resolver:
         values.settle_for(parameters if learned else {}, OF_MODELS)
         values.settle(values["data"] and values["model_updates"], model_updates=None)
         world = self._model(problem, data) if learned else problem.env
-        tree = Lookahead(*(values[name] for name in ("depth", "breadth", "beam", "estimator")))
+        tree = Lookahead(**{name: values[name] for name in OF_TREES})
         values.update(vars(tree.effective(world)))
         values["log_points"] = min(values["log_points"], values["steps"])
         return Config(Settings(**values), problem, features, rule, data)

@@ -76,6 +76,7 @@ CHOICES = {
     "source": ("distribution", "buffer", "replay", "logged"),
     "norm": ("euclidean", "sum"),
     "estimator": ("mean", "double"),
+    "sampling": ("independent", "common", "stratified"),
     "model": ("simulator", "learned"),
     "dtype": ("float32", "float64"),
 }
@@ -100,6 +101,7 @@ class Settings(BaseModel):
     breadth: Count = Field(1, description="m, the draws of each action at each node")
     beam: Count | None = Field(None, description="k, the nodes kept per level, or actions per node")
     estimator: str = Field("mean", description="how a node's best action is valued")
+    sampling: str = Field("independent", description="whether the draws in a tree are shared")
     model: str = Field("simulator", description="what grows the tree below its root")
     model_units: Count | None = Field(None, description="the width of a learned model's network")
     model_rate: Real | None = Field(None, description="the step size of a learned model's network")
@@ -123,7 +125,9 @@ class Settings(BaseModel):
     schedule: str = Field("constant", description="α, or α / (1 + t / decay_steps)")
     decay_steps: Real | None = _traced(None, description="the steps in which a decaying α halves")
     optimizer: str = Field("sgd", description="the plain step, or an optax optimiser")
-    discount: Real | None = _traced(None, description="γ, at least 0 and below 1")
+    discount: Real | None = _traced(
+        None, description="γ, from 0 to 1; it may be 1 only if episodes end"
+    )
     steps: Count | None = Field(None, description="the number of updates")
     batch_size: Count = Field(1, description="the pairs averaged in one update")
     features: str | None = Field(None, description="the feature map, or module:function")

@@ -30,8 +30,10 @@ _REQUIRED = "num_actions", "reset", "step", "observe"
 class Environment(Protocol):
     """Any immutable pytree with these members. It never resets itself.
 
-    Three more are optional:
+    These are optional:
 
+    - `legal_actions(state)`: a mask [A]. Illegal actions take no part in anything, and a state
+      with none is terminal.
     - `time_limit`: steps after which the acting loop starts a new episode. The lookahead
       never reads it, since running out of time is not termination.
     - `deterministic`: true only if `step` ignores its key. Breadth then collapses to 1.
@@ -62,6 +64,24 @@ def is_deterministic(env: Any) -> bool:
 def replaces_step(env: Any) -> bool:
     """Whether a subclass or wrapper steps otherwise than the class whose claims it inherits."""
     return any(outranks(env, name, "deterministic") for name in ("step", "step_from_bits"))
+
+
+def draws_by_quantile(env: Any) -> bool:
+    """Whether a step's outcome is a quantile of its distribution, chosen by 32 random bits."""
+    return getattr(env, "draws_by_quantile", False) and not replaces_step(env)
+
+
+def has_masks(env: Any) -> bool:
+    """A class that may have `legal_actions` or not says which in `has_masks`."""
+    if not (hasattr(type(env), "legal_actions") or hasattr(env, "legal_actions")):
+        return False
+    return getattr(env, "has_masks", True) or outranks(env, "legal_actions", "has_masks")
+
+
+def legal_in(env: Any, state: State) -> Bool[Array, " A"]:
+    legal = jnp.asarray(env.legal_actions(state))
+    checks.shape("env.legal_actions(state)", legal, A=(env.num_actions,))
+    return legal.astype(bool)
 
 
 def count_observations(env: Environment) -> int | None:
@@ -99,6 +119,8 @@ def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -
                 f"env.step returned a {name} of shape {list(jnp.shape(value))}. Return a scalar."
             )
     after, terminated = jax.tree.map(like, state, after), jnp.asarray(terminated, bool)
+    if has_masks(env):
+        terminated |= ~legal_in(env, after).any()
     if (reading := read(env)) and reading.has_loops:
         after = jax.tree.map(partial(jnp.where, terminated), state, after)
     return after, jnp.asarray(reward), terminated

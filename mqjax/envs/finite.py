@@ -1,7 +1,7 @@
 """Markov decision processes given as tables."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -27,16 +27,21 @@ class FiniteMDP(eqx.Module):
             nothing, whatever its own rows say.
         start: [S], the distribution of `reset`; uniform over the other states by default.
         time_limit: steps after which the acting loop starts a new episode.
+        legal: [S, A], true where an action may be taken. The rows of the others are never read,
+            and a state with no legal action is terminal.
     """
 
     transitions: Float[Array, "S A S"]
     rewards: Float[Array, "S A *next"]
     terminal: Bool[Array, " S"]
     start: Float[Array, " S"]
+    legal: Bool[Array, "S A"] | None  # None if every action is; all true in a terminal state
     time_limit: int | None = eqx.field(static=True)
     assumptions: tuple[str, ...] = eqx.field(static=True)  # made in reading the arrays
     _successors: Categorical
     _start: Categorical
+
+    draws_by_quantile: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -45,9 +50,10 @@ class FiniteMDP(eqx.Module):
         terminal: Any = None,
         start: Any = None,
         time_limit: int | None = None,
+        legal: Any = None,
     ) -> None:
-        xp: Any = jnp if checks.is_traced(transitions, rewards, terminal, start) else np
-        transitions = checks.finite_array("transitions", transitions)
+        xp: Any = jnp if checks.is_traced(transitions, rewards, terminal, start, legal) else np
+        transitions = checks.numbers_in("transitions", transitions)
         if (
             transitions.ndim != 3
             or transitions.shape[0] != transitions.shape[2]
@@ -58,9 +64,15 @@ class FiniteMDP(eqx.Module):
                 "action, next state. An [A, S, S] array needs .transpose(1, 0, 2)."
             )
         states, actions, _ = transitions.shape
-        rewards = checks.finite_array("rewards", rewards)
+        rewards = checks.numbers_in("rewards", rewards)
         checks.shape("rewards", rewards, SA=(states, actions), SAS=transitions.shape)
-        self.terminal = _terminal_flags(terminal, states)
+        self.terminal, self.legal = _terminal_and_legal(terminal, legal, states, actions)
+        if self.legal is not None:  # an illegal action is given a harmless row: it stays put
+            by_pair = self.legal[..., None]
+            transitions = xp.where(by_pair, transitions, np.eye(states)[:, None])
+            rewards = xp.where(by_pair if rewards.ndim == 3 else self.legal, rewards, 0.0)
+        transitions = checks.finite_array("transitions", transitions)
+        rewards = checks.finite_array("rewards", rewards)
 
         start = ~self.terminal / (~self.terminal).sum() if start is None else start
         start = checks.finite_array("start", start)
@@ -105,6 +117,15 @@ class FiniteMDP(eqx.Module):
         after = self._successors.draw(bits, pair)
         paid = pair if self.rewards.ndim == 2 else pair * self.num_states + after
         return after, lookup(self.rewards.ravel(), paid), lookup(self.terminal, after)
+
+    @property
+    def has_masks(self) -> bool:
+        return self.legal is not None
+
+    def legal_actions(self, state: Int[Array, ""]) -> Bool[Array, " A"]:
+        if self.legal is None:
+            return jnp.ones(self.num_actions, bool)
+        return jnp.stack([lookup(column, jnp.int32(state)) for column in self.legal.T])
 
     def observe(self, state: Int[Array, ""]) -> Int[Array, ""]:
         return state
@@ -161,12 +182,19 @@ def _assumptions(transitions: Any, rewards: Any, terminal: Any, start: Any) -> I
         yield "the rewards of terminal states are ignored. Pay them on the step that arrives."
 
 
-def _terminal_flags(terminal: Any, states: int) -> Any:
-    flags = checks.finite_array("terminal", np.zeros(states) if terminal is None else terminal)
-    checks.shape("terminal", flags, S=(states,))
-    if not checks.is_traced(flags) and (flags.all() or not np.isin(flags, (0, 1)).all()):
+def _terminal_and_legal(terminal: Any, legal: Any, states: int, actions: int) -> tuple[Any, Any]:
+    ended = checks.flags(
+        "terminal", np.zeros(states) if terminal is None else terminal, S=(states,)
+    )
+    if legal is not None:
+        legal = checks.flags("legal", legal, SA=(states, actions))
+        ended = ended | ~legal.any(1)
+        legal = legal | ended[:, None]
+    if checks.is_traced(ended):
+        return ended, legal
+    if ended.all():
         raise Refusal(
-            f"terminal={terminal!r} is not usable. Give true or false for each state, "
-            "with at least one state that is not terminal."
+            f"terminal={terminal!r} is not usable. Leave at least one state that is not terminal, "
+            "and has a legal action."
         )
-    return flags.astype(bool)
+    return ended, None if legal is None or legal.all() else legal

@@ -9,10 +9,11 @@ import jax
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._util.spelling import choice
-from mqjax.envs.base import is_deterministic
+from mqjax.envs.base import draws_by_quantile, is_deterministic
 
 MAX_CALLS = 2**32 - 1  # a node's number is a uint32
 MAX_DEPTH, MAX_FAN = 128, 2**22
+SAMPLINGS = "independent", "common", "stratified"
 
 
 class Shape(NamedTuple):
@@ -24,6 +25,7 @@ class Shape(NamedTuple):
     double: bool  # whether as many again value the action that these choose
     beam: int | None  # nodes kept at each level of a deterministic tree
     prunes: bool  # in either way, so that growing the tree needs q
+    sampling: str = "independent"
 
     @property
     def fan(self) -> int:
@@ -68,12 +70,17 @@ class Lookahead:
             try this many actions per node, ranked by q.
         estimator: "mean" takes the best mean. "double" chooses each action with `breadth` draws
             and values it with as many fresh ones.
+        sampling: "independent" gives every node draws of its own, as in the paper. With "common",
+            a draw depends on the draws above it but not on the actions, so all actions are
+            compared under the same chance. "stratified" is common, and a node's m draws each take
+            one m-th of [0, 1). It needs a step that is a lookup in a table.
     """
 
     depth: int = 1
     breadth: int = 1
     beam: int | None = None
     estimator: str = "mean"
+    sampling: str = "independent"
 
     def __post_init__(self) -> None:
         fix = "Use depth=1 for ordinary Q-learning, or 2 or more to look ahead."
@@ -83,8 +90,10 @@ class Lookahead:
         fix = "Use the number of nodes to keep, or leave it out for the full tree."
         beam = None if self.beam is None else checks.count("beam", self.beam, fix)
         estimator = choice("estimator", self.estimator, ("mean", "double"))
+        sampling = choice("sampling", self.sampling, SAMPLINGS)
         # As plain Python values: NumPy's integers would overflow.
-        vars(self).update(depth=depth, breadth=breadth, beam=beam, estimator=estimator)
+        vars(self).update(depth=depth, breadth=breadth, beam=beam)
+        vars(self).update(estimator=estimator, sampling=sampling)
 
     def shape(self, env: Any) -> Shape:
         depth, actions, beam = self.depth, int(env.num_actions), self.beam or math.inf
@@ -93,13 +102,24 @@ class Lookahead:
             return Shape(depth, actions, 1, False, self.beam if prunes else None, prunes)
         tried = int(min(actions, beam))
         double = self.estimator == "double" and tried > 1
-        return Shape(depth, tried, self.breadth, double, None, tried < actions)
+        sampling = self.sampling_in(env)
+        return Shape(depth, tried, self.breadth, double, None, tried < actions, sampling)
+
+    def sampling_in(self, env: Any) -> str:
+        """For a node of a random tree. A single draw has nothing to be stratified with."""
+        if self.sampling == "stratified" and not draws_by_quantile(env):
+            raise Refusal(
+                f"sampling='stratified' needs a step that is a lookup in a table, as in a finite "
+                f"MDP or learned counts, and {type(env).__name__} has none. Use sampling='common'."
+            )
+        return "common" if self.sampling == "stratified" and self.breadth == 1 else self.sampling
 
     def effective(self, env: Any) -> "Lookahead":
         """The simplest lookahead with the same targets in `env`."""
         shape = self.shape(env)
         estimator = "double" if shape.double else "mean"
-        return Lookahead(self.depth, shape.draws, self.beam if shape.prunes else None, estimator)
+        beam = self.beam if shape.prunes else None
+        return Lookahead(self.depth, shape.draws, beam, estimator, shape.sampling)
 
     def check_size(self, env: Any) -> None:
         shape = self.shape(env)

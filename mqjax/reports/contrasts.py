@@ -124,7 +124,7 @@ _ANY = -2  # the code of all of a default's values; −1 is that of a missing on
 
 # The value of an axis at which other settings have no effect, and are recorded as neutral.
 _SWITCHES_OFF: dict[str, tuple[int | None, tuple[str, ...]]] = {
-    "depth": (1, ("breadth", "beam", "estimator")),
+    "depth": (1, ("breadth", "beam", "estimator", "sampling")),
     "beam": (1, ("estimator",)),
     "epsilon_fraction": (0, ("epsilon_start",)),
 }

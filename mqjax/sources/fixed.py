@@ -43,6 +43,13 @@ class Distribution(Fixed):
                 "Use a Buffer or Replay."
             )
         checks.shape("distribution", self.probabilities, SA=(env.num_states, env.num_actions))
+        legal = getattr(env, "legal", None)
+        if legal is not None and not checks.is_traced(legal, self.probabilities):
+            for state, action in np.argwhere((self.probabilities > 0) & ~legal)[:1]:
+                raise Refusal(
+                    f"distribution[{state}, {action}] is above 0, but that action is illegal. "
+                    "Give illegal pairs the probability 0."
+                )
 
     def sample(self, bits: Bits) -> Pairs:
         pairs, actions = self._pairs.draw(bits), jnp.int32(self.probabilities.shape[1])

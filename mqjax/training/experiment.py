@@ -34,8 +34,8 @@ def check_steps(steps: int) -> int:
 
 
 def check_discount(discount: ArrayLike, dtype: str = "float64") -> Float[Array, ""]:
-    checked = checks.scalar("discount", discount, "[0, 1)", "Use one such as 0.99.")
-    if not checks.is_traced(checked) and checked.astype(dtype) == 1:
+    checked = checks.scalar("discount", discount, "[0, 1]", "Use one such as 0.99.")
+    if not checks.is_traced(checked) and checked < 1 and checked.astype(dtype) == 1:
         raise Refusal(f"discount={discount!r} rounds to 1 in {dtype}. Use dtype='float64'.")
     return checked
 

@@ -36,6 +36,7 @@ class Problem:
         arrays: list[Any] = [self.features, self.distribution, self.initial_weights]
         if isinstance(env := self.env, FiniteMDP):
             arrays += [env.transitions, env.rewards, env.terminal, env.start]
+            arrays += [env.legal] * env.has_masks
         identity = type(env).__name__ + self.identity
         if self.code is not None:
             with jax.enable_x64(False):

@@ -17,12 +17,13 @@ from mqjax._util.spelling import choice
 from mqjax.config.problems.base import Problem
 from mqjax.config.problems.data import Contents, Data
 from mqjax.envs import FiniteMDP
+from mqjax.sources import Distribution
 from mqjax.training.experiment import check_discount
 
 T = TypeVar("T")
 
 _REQUIRED = "transitions", "rewards", "discount"
-_OPTIONAL = "features", "distribution", "initial_weights", "terminal", "start", "about"
+_OPTIONAL = "features", "distribution", "initial_weights", "terminal", "start", "legal", "about"
 
 
 def read_problem(path: str) -> Problem:
@@ -94,11 +95,14 @@ def _by_key(contents: Contents) -> dict[str, Any]:
 
 def _finite_problem(given: dict[str, Any]) -> Problem:
     arrays = {
-        name: checks.finite_array(name, value) for name, value in given.items() if value is not None
+        name: checks.numbers_in(name, value) for name, value in given.items() if value is not None
     }
     if missing := [name for name in _REQUIRED if name not in arrays]:
         raise Refusal(f"it has no {' or '.join(missing)}. Give it {', '.join(_REQUIRED)}.")
-    env = FiniteMDP(*map(arrays.get, ("transitions", "rewards", "terminal", "start")))
+    for name in arrays.keys() - {"transitions", "rewards"}:  # whose illegal rows may hold anything
+        checks.finite_array(name, arrays[name])
+    own = "transitions", "rewards", "terminal", "start", "legal"
+    env = FiniteMDP(**{name: arrays[name] for name in own if name in arrays})
     features, distribution, weights = map(
         arrays.get, ("features", "distribution", "initial_weights")
     )
@@ -111,6 +115,7 @@ def _finite_problem(given: dict[str, Any]) -> Problem:
         checks.shape("distribution", distribution, SA=pairs)
         assumptions += tuple(checks.renormalised("distribution", distribution, axes=2))
         distribution = checks.probabilities("distribution", distribution, axes=2)
+        Distribution(distribution).check_fits(env)
     if weights is not None:
         checks.shape("initial_weights", weights, K=(size,))
     discount = float(check_discount(arrays["discount"].tolist()))
