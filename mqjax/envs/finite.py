@@ -13,6 +13,7 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla.arrays import lookup
 from mqjax._xla.categorical import Categorical
+from mqjax.envs import optimal
 from mqjax.envs.base import Transition
 
 
@@ -139,32 +140,23 @@ class FiniteMDP(eqx.Module):
         return np.asarray(self.transitions, np.float64) * ~np.asarray(self.terminal)
 
     def optimal_q(self, discount: float) -> Float[np.ndarray, "S A"]:
-        """q* by policy iteration, in float64. It is 0 in terminal states."""
-        checks.scalar("discount", discount, "[0, 1)", "Use a discount such as 0.99.")
-        rewards, onward = self.expected_rewards(), float(discount) * self.onward()
-        states, policy = np.arange(self.num_states), rewards.argmax(1)
-        # Actions that tie up to rounding must not take turns for ever, so each change of a state's
-        # action doubles the margin by which the next has to win.
-        margins = np.full(self.num_states, 4 * np.finfo(float).eps)
-        while True:
-            values = _policy_values(onward[states, policy], rewards[states, policy])
-            q = rewards + onward @ values
-            # Rounding is judged by the terms in each q: a huge one elsewhere has no part in it.
-            sizes = abs(rewards) + onward @ abs(values) + 1e-16 * abs(values).max()
-            size = sizes[states, policy] + sizes[states, q.argmax(1)]
-            better = q.max(1) > q[states, policy] + margins * size
-            if not better.any():
-                return q
-            policy, margins = np.where(better, q.argmax(1), policy), margins * (1 + better)
+        """q* in float64: 0 in terminal states, and −inf at illegal pairs.
 
+        At a discount of 1 it is the best total reward, where going round a cycle that pays
+        nothing for ever is worth 0. `check_undiscounted` says which problems have one.
+        """
+        checks.scalar("discount", discount, "[0, 1]", "Use a discount such as 0.99.")
+        return optimal.optimal_q(self._tables(), float(discount))
 
-def _policy_values(onward: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """One round of refinement keeps a small value accurate beside a huge one."""
-    from scipy.linalg import lu_factor, lu_solve  # slow to import, and only finite problems need it
+    def check_undiscounted(self) -> None:
+        """Refuse a discount of 1 if a state cannot reach a terminal one, or a cycle pays."""
+        if not checks.is_traced(self):
+            optimal.check_undiscounted(self._tables())
 
-    factors = lu_factor(system := np.eye(len(rewards)) - onward)
-    values = lu_solve(factors, rewards)
-    return values + lu_solve(factors, rewards - system @ values)
+    def _tables(self) -> optimal.Tables:
+        ending = np.asarray(self.transitions, np.float64) @ np.asarray(self.terminal)
+        legal = np.ones(ending.shape, bool) if self.legal is None else np.asarray(self.legal)
+        return optimal.Tables(self.expected_rewards(), self.onward(), ending, legal)
 
 
 def _assumptions(transitions: Any, rewards: Any, terminal: Any, start: Any) -> Iterator[str]:
