@@ -12,7 +12,7 @@ from mqjax.config.settings import Settings, parse
 def main(options: Namespace) -> None:
     axes = {
         f"{name}s": _values(options.problem, name, texts)
-        for name in ("depth", "eta", "breadth")
+        for name in ("depth", "eta", "breadth", "sampling")
         if (texts := getattr(options, name))
     }
     problem = {

@@ -104,6 +104,9 @@ def parser() -> argparse.ArgumentParser:
     analyze.add_argument("--depth", type=_axis, help="(1 to 8)")
     analyze.add_argument("--eta", type=_axis, help="(0.01,0.1,0.5,2,6)")
     analyze.add_argument("--breadth", type=_axis, help="also find the biased limits at these")
+    analyze.add_argument(
+        "--sampling", type=_axis, help="of those limits: independent (default), common, stratified"
+    )
     analyze.add_argument("--env-params", metavar="X", help="such as 'is_slippery = false'")
     analyze.add_argument("--discount", help="instead of the problem's")
     analyze.add_argument("--features", help="tabular, instead of the problem's")

@@ -61,6 +61,7 @@ def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
 def analysis(problem: str, found: Mapping[str, Any]) -> None:
     for assumption in found["assumptions"]:
         print(f"note: {assumption}")
+    paper = found["paper_depth"]
     thresholds = (
         f"{name} = {_number(value, '∞')}" for name, value in found["eta_thresholds"].items()
     )
@@ -69,10 +70,11 @@ def analysis(problem: str, found: Mapping[str, Any]) -> None:
         f"{units.counted(len(found['optimal_q'][0]), 'action')}, "
         f"{units.counted(found['features'], 'feature')} of rank {found['rank']}, "
         f"discount {found['discount']:g}\n",
-        f"  one fixed point from depth {found['contraction_depth']} "
+        f"  one fixed point {_from_depth(found['contraction_depth'])} "
         f"(L = {found['projection_norm']:.4g})",
-        f"  convergence from depth {found['certified_depth']} (κ = {found['kappa']:.4g}); "
-        f"the paper's bound is {found['paper_depth']} (λ = {found['lambda']:.4g})",
+        f"  convergence {_from_depth(found['certified_depth'])} (κ = {found['kappa']:.4g}); "
+        f"the paper's bound {f'is {paper}' if paper else 'needs a discount below 1'} "
+        f"(λ = {found['lambda']:.4g})",
         f"  convergence for any eta above 0 and either of {' and '.join(thresholds)}\n",
         sep="\n",
     )
@@ -93,7 +95,7 @@ def analysis(problem: str, found: Mapping[str, Any]) -> None:
     )
     if limits := found["sampled_limits"]:
         rows = [
-            _settings(limit, ["depth", "breadth"])
+            _settings(limit, ["depth", "breadth", "sampling"])
             | {"error": _number(limit.get("error")), "method": limit.get("method", "none found")}
             | {
                 "standard error": _number(
@@ -106,11 +108,17 @@ def analysis(problem: str, found: Mapping[str, Any]) -> None:
     print(*found["advice"], sep="\n")
 
 
+def _from_depth(depth: int | None) -> str:
+    return f"from depth {depth}" if depth else "is proved at no depth"
+
+
 def _verdict(point: Mapping[str, Any]) -> str:
     if point["proof"]:
         return "converges (proved)"
     if point["q"] is None:
         return "cannot settle" if point["status"] == "none exists" else "unknown"
+    if point["rate"] == 0:
+        return "neutral (locally)"
     return {True: "stable (locally)", False: "unstable (locally)", None: "unknown"}[point["stable"]]
 
 

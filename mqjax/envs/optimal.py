@@ -90,9 +90,9 @@ def _best_that_ends(tables: Tables, policy: np.ndarray) -> tuple[np.ndarray, np.
             if (gain := shares @ rewards) > _ROUNDING * (shares @ abs(rewards)):
                 state = members[rewards.argmax()]
                 raise Refusal(
-                    f"discount=1.0 makes q* infinite: action {changed[state]} in state {state} is on "
-                    f"a cycle that never ends and pays {gain:.4g} a step. Use a discount "
-                    "below 1, such as 0.99, or let that cycle end or pay at most 0."
+                    f"discount=1.0 makes q* infinite: action {changed[state]} in state {state} is "
+                    f"on a cycle that never ends and pays {gain:.4g} a step. Use a discount below "
+                    "1, such as 0.99, or let that cycle end or pay at most 0."
                 )
             closed[members] = True  # a tie, which rounding made look like a gain
         return closed

@@ -30,6 +30,8 @@ def advise(model: LinearProblem, points: list[FixedPoint], least_eta: float) -> 
         depth = guarantees.depths(model)["certified"]
         advice.append(
             f"Convergence is proved from depth {depth}, or with eta above {threshold:.4g}."
+            if depth
+            else f"Convergence is proved with eta above {threshold:.4g}, and by no depth alone."
         )
     if least_eta:
         advice.append(f"At depth 1, a stable fixed point first appears at eta ≈ {least_eta:.3g}.")
@@ -43,6 +45,11 @@ def advise(model: LinearProblem, points: list[FixedPoint], least_eta: float) -> 
     ]:
         advice.append(
             f"Deeper is not safer: depth {shallowest} is stable, but not {' or '.join(worse)}."
+        )
+    if any(point.rate == 0 for point in plain):
+        advice.append(
+            "At eta 0 some errors neither grow nor shrink, as on a cycle that pays nothing, so "
+            "where learning ends depends on the start and on chance. Use a discount below 1."
         )
     if model.depends_on_initial_weights:
         advice.append(

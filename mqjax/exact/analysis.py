@@ -21,10 +21,21 @@ def analyze(
     depths: Sequence[int] = DEPTHS,
     etas: Sequence[float] | None = None,
     breadths: Sequence[int] = (),
+    samplings: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The content of `mqjax analyze --json`, for anything that `model` takes."""
+    """The content of `mqjax analyze --json`, for anything that `model` takes.
+
+    Sampled limits are found if `breadths` or `samplings` is given. The other is then 1, or
+    "independent".
+    """
     depths = sorted({Lookahead(depth).depth for depth in depths})
-    trees = [Lookahead(depth, breadth) for depth in depths for breadth in breadths]
+    samplings = [samplings] if isinstance(samplings, str) else list(samplings)
+    trees = [
+        Lookahead(depth, breadth, sampling=sampling)
+        for depth in depths
+        for breadth in list(breadths) or [1] * bool(samplings)
+        for sampling in samplings or ["independent"]
+    ]
     asked, etas = etas is not None, sorted(set(map(check_eta, ETAS if etas is None else etas)))
     found = model(problem)
     for tree in trees:
@@ -68,17 +79,17 @@ def _entry(found: LinearProblem, point: FixedPoint) -> dict[str, Any]:
 
 
 def _limit(found: LinearProblem, tree: Lookahead) -> dict[str, Any]:
-    limit = sampled_limit(found, tree.depth, tree.breadth)
-    return {"depth": tree.depth, "breadth": tree.breadth} | (
+    limit = sampled_limit(found, tree.depth, tree.breadth, sampling=tree.sampling)
+    return {"depth": tree.depth, "breadth": tree.breadth, "sampling": tree.sampling} | (
         limit._asdict() if limit else {"q": None}
     )
 
 
 def _plain(value: Any) -> Any:
     """Lists and floats, with None for the infinity that JSON lacks."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list):
         return list(map(_plain, value))
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

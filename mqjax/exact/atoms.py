@@ -7,6 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 
+class TooManyOutcomes(Exception):
+    """Enumeration would take too long, so the target has to be simulated."""
+
+
 class Atoms(NamedTuple):
     """Sorted distinct values with their probabilities. `exact` is false once any were binned."""
 

@@ -19,8 +19,9 @@ class FixedPoint(NamedTuple):
     """The stable solution nearest q*, failing that any solution, or the lack of one.
 
     `status` is "unique" or "none exists" only where that is proved. "found" leaves open whether
-    there are others, and "none found" whether there is any. `stable` is local and may be unknown;
-    `proof` says why learning converges from every start, where it provably does.
+    there are others, and "none found" whether there is any. `stable` is local and may be unknown,
+    as it is at a rate of 0. `proof` says why learning converges from every start, where it
+    provably does.
     """
 
     depth: int
@@ -44,9 +45,10 @@ def fixed_point(model: LinearProblem, depth: int = 1, eta: float = 0.0) -> Fixed
     def note(weights: np.ndarray) -> None:
         q = model.q(weights)
         q[abs(q) < 1e-13 * model.scale] = 0
-        if not any((abs(q - point.q) <= 1e-7 * model.sizes(q)).all() for point in points):
+        gaps = (abs(model.zeroed(q) - model.zeroed(p.q)) for p in points if p.q is not None)
+        if not any((gap <= 1e-7 * model.sizes(q)).all() for gap in gaps):
             rate = growth_rate(model, q, depth, eta, cheap=proof is not None)
-            stable = True if proof else None if rate is None else rate < 0
+            stable = True if proof else rate < 0 if rate else None
             bound = guarantees.error_bound(model, depth, eta)
             points.append(
                 FixedPoint(
@@ -82,7 +84,8 @@ def smallest_stable_eta(model: LinearProblem, depth: int = 1) -> float:
     def is_stable(eta: float) -> bool:
         return bool(fixed_point(model, depth, eta).stable)
 
-    if is_stable(0):
+    plain = fixed_point(model, depth)
+    if plain.stable or plain.rate == 0:  # any η tips a rate of 0
         return 0.0
     low, high = 0.0, 1.001 * guarantees.eta_thresholds(model)["S1"]  # which is stable by proof
     for eta in high / 2.0 ** np.arange(12, 0, -1):
@@ -101,6 +104,8 @@ def _starts(equation: Equation) -> Iterator[np.ndarray]:
     yield (near := model.fit(model.optimal_q, equation.eta))
     yield model.fit(-model.optimal_q, equation.eta)
     yield equation.relax(near, steps=50)
-    size = 3 * abs(model.optimal_q).max() or 1
+    size = 3 * abs(model.zeroed(model.optimal_q)).max() or 1
     for _ in range(_RANDOM_STARTS if model.shape[0] <= SMALL else 0):
-        yield model.fit(size * rng.normal(size=model.shape), equation.eta)
+        q = np.zeros(model.shape)
+        q.flat[model.counted] = size * rng.normal(size=model.counted.sum())
+        yield model.fit(q, equation.eta)

@@ -9,15 +9,18 @@ from mqjax.exact.model import LinearProblem, check_eta
 _MARGIN = 1 - 1e-12  # a factor that is 1 up to rounding proves nothing
 
 
-def depths(model: LinearProblem) -> dict[str, int]:
+def depths(model: LinearProblem) -> dict[str, int | None]:
     """The smallest n with constant · γⁿ < 1, for each of L, κ and λ.
 
     From the first, the fixed point exists and is unique. Only the others make learning converge.
+    None where no depth will do, as at a discount of 1.
     """
 
-    def smallest(constant: float) -> int:
+    def smallest(constant: float) -> int | None:
         if constant * model.discount < _MARGIN:
             return 1
+        if model.discount == 1:
+            return None
         return math.floor(math.log(_MARGIN / constant) / math.log(model.discount)) + 1
 
     constants = model.projection_norm(0.0), model.kappa, model.paper_constant
@@ -26,7 +29,7 @@ def depths(model: LinearProblem) -> dict[str, int]:
 
 def eta_thresholds(model: LinearProblem) -> dict[str, float]:
     """Regularized Q-learning converges if η is above 0 and above either one."""
-    gamma, inflow = model.discount, np.repeat(model.mu @ model.P, model.shape[1])
+    gamma, inflow = model.discount, np.repeat(model.mu @ model.P, model.shape[1]) * model.live
     with np.errstate(divide="ignore"):  # a pair that is reached and never sampled makes S2 infinite
         pressure = (gamma * inflow[inflow > 0] / (2 * model.mu[inflow > 0])).max(initial=0)
     return {

@@ -36,8 +36,8 @@ _LEAK = 1e-4  # of the largest |q|, whose rounding reaches all entries through s
 class LinearProblem:
     """What the analysis needs of an experiment. Tables of q are [S, A], and weights are [K].
 
-    Norms are max norms over the pairs of non-terminal states. Tabular weights are in the order of
-    those tables.
+    Tables of q hold −inf at illegal pairs, whose rows of X and P are 0. Norms are max norms over
+    the legal pairs of non-terminal states. Tabular weights are in the order of those tables.
     """
 
     def __init__(self, whole: Experiment, assumptions: tuple[str, ...] = ()) -> None:
@@ -59,15 +59,19 @@ class LinearProblem:
             )
         self.env, self.discount, self.assumptions = env, float(whole.discount), assumptions
         self.shape = env.num_states, env.num_actions
-        self.live = np.repeat(~np.asarray(env.terminal), env.num_actions)
+        self.legal = np.ones(self.shape, bool) if env.legal is None else np.asarray(env.legal)
+        self.live = (self.legal & ~np.asarray(env.terminal)[:, None]).ravel()
+        self.most_actions = int(self.live.reshape(self.shape).sum(1).max())
         self.mu = np.asarray(source.probabilities, float).ravel()
+        self.counted = _counted(self.legal, np.asarray(env.terminal)).ravel() | (self.mu > 0)
         self.rewards = env.expected_rewards().ravel()
-        self.P = _compact(env.onward().reshape(-1, env.num_states))
+        self.P = _compact((env.onward() * self.legal[..., None]).reshape(-1, env.num_states))
         self.initial_weights = np.asarray(q.weights, float).T.ravel()
         if isinstance(q.features, Table):
-            self.X = _compact(np.asarray(q.features.table, float).reshape(len(self.mu), -1))
+            table = np.asarray(q.features.table, float).reshape(len(self.mu), -1)
+            self.X = _compact(np.where(self.counted[:, None], table, 0))
         else:
-            self.X = _compact(sparse.eye_array(len(self.mu), format="csr"))
+            self.X = _compact(sparse.diags_array(self.counted.astype(float), format="csr"))
         self.XD = _compact(self.X.T * self.mu)
         self.C = self.XD @ self.X
         self.XDP = self.XD @ self.P
@@ -79,43 +83,55 @@ class LinearProblem:
     def optimal_q(self) -> np.ndarray:
         return self.env.optimal_q(self.discount)
 
+    def masked(self, q: np.ndarray) -> np.ndarray:
+        """With −inf at illegal pairs, for a max or a result."""
+        return np.where(self.legal, q, -np.inf)
+
+    def zeroed(self, q: np.ndarray) -> np.ndarray:
+        """With 0 at illegal pairs, for a sum or a difference."""
+        return np.where(self.legal, q, 0.0)
+
     def q(self, weights: np.ndarray) -> np.ndarray:
-        """Xw, and 0 in terminal states."""
-        return (self.X @ weights * self.live).reshape(self.shape)
+        """Xw, with 0 in terminal states and −inf at illegal pairs."""
+        return self.masked((self.X @ weights * self.live).reshape(self.shape))
 
     def error(self, q: np.ndarray) -> float:
         """‖q − q*‖, and 0 if that is only rounding."""
-        gaps = abs(q - self.optimal_q)
+        gaps = abs(self.zeroed(q) - self.zeroed(self.optimal_q))
         return float((gaps * (gaps > 1e-11 * self.sizes(self.optimal_q))).ravel()[self.live].max())
 
     def sizes(self, q: np.ndarray) -> np.ndarray:
         """For each entry of q, the size against which its rounding is judged."""
-        return np.maximum(abs(q), max(self.scale, abs(q.max(-1)).max(), _LEAK * abs(q).max()))
+        own, values = abs(self.zeroed(q)), abs(self.masked(q).max(-1))
+        return np.maximum(own, max(self.scale, values.max(), _LEAK * own.max()))
 
     @cached_property
     def scale(self) -> float:
         """The size of the numbers that go into a fixed point. A ruinous action's q is not one."""
         untrained = (abs(self.X) @ abs(self.untrained_weights)).max()
-        values, largest = abs(self.optimal_q.max(1)).max(), abs(self.optimal_q).max()
+        values, largest = abs(self.optimal_q.max(1)).max(), abs(self.zeroed(self.optimal_q)).max()
         return float(max(values, _LEAK * largest, untrained))
 
     def bellman(self, q: Any, depth: int = 1) -> np.ndarray:
         """Hⁿq."""
-        q = checks.finite_array("q", q)
-        checks.shape("q", q, SA=self.shape)
-        return self.iterates(q, Lookahead(depth).depth)[-1]
+        return self.iterates(self.checked(q), Lookahead(depth).depth)[-1]
+
+    def checked(self, q: Any) -> np.ndarray:
+        """A caller's table of q, which may hold anything at illegal pairs."""
+        checks.shape("q", table := checks.numbers_in("q", q), SA=self.shape)
+        return self.masked(checks.finite_array("q", self.zeroed(table)))
 
     def iterates(self, q: np.ndarray, depth: int) -> list[np.ndarray]:
         """q, Hq, …, Hⁿq."""
-        tables = [q]
+        tables = [self.masked(q)]
         for _ in range(depth):
             onward = self.P @ tables[-1].max(1)
-            tables.append((self.rewards + self.discount * onward).reshape(self.shape))
+            tables.append(self.masked((self.rewards + self.discount * onward).reshape(self.shape)))
         return tables
 
     def fit(self, q: np.ndarray, eta: float = 0.0) -> np.ndarray:
         """The weights at which learning from the fixed targets q would end."""
-        return self.fit_moments(self.XD @ q.ravel(), eta)
+        return self.fit_moments(self.XD @ self.zeroed(q).ravel(), eta)
 
     def fit_moments(self, moments: np.ndarray, eta: float) -> np.ndarray:
         """The same, from X'Dq."""
@@ -123,7 +139,8 @@ class LinearProblem:
 
     def project(self, q: Any, eta: float = 0.0) -> np.ndarray:
         """Proj_η q = X (C + ηI)⁺ X'D q."""
-        return self.q(self.inverse(check_eta(eta)) @ (self.XD @ np.ravel(q)))
+        moments = self.XD @ self.zeroed(np.reshape(q, self.shape)).ravel()
+        return self.q(self.inverse(check_eta(eta)) @ moments)
 
     @cached_property
     def spectrum(self) -> tuple[np.ndarray, Matrix]:
@@ -196,6 +213,15 @@ def check_eta(eta: Any) -> float:
 
 def dense(matrix: Matrix) -> np.ndarray:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def _counted(legal: np.ndarray, terminal: np.ndarray) -> np.ndarray:
+    """The pairs whose features count in ‖X‖.
+
+    A terminal state keeps no mask. It is given the one that all other states share, if they do.
+    """
+    masks = legal[~terminal]
+    return np.where(terminal[:, None], masks[0] & (masks == masks[0]).all(), legal)
 
 
 def _compact(matrix: Matrix) -> Matrix:

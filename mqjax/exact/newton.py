@@ -1,6 +1,7 @@
 """Solve q = Proj_η Hⁿ q. With each level's greedy policy fixed, that is a linear system."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,13 +48,14 @@ class Equation(NamedTuple):
         return weights
 
     def pieces(self) -> int:
-        return self.model.shape[1] ** (self.depth * int(self.model.reached.sum()))
+        return math.prod(self.model.legal[self.model.reached].sum(1).tolist()) ** self.depth
 
     def search_all(self) -> tuple[list[np.ndarray], bool]:
         """Solve every piece. Also say whether that settles it: a singular piece may not."""
-        (states, actions), choosing = self.model.shape, self.model.reached
+        states, choosing = self.model.shape[0], self.model.reached
+        options = [np.flatnonzero(mask) for mask in self.model.legal[choosing]]
         solutions, settled = [], True
-        for choice in itertools.product(range(actions), repeat=self.depth * choosing.sum()):
+        for choice in itertools.product(*options, repeat=self.depth):
             policies = np.zeros((self.depth, states), int)
             policies[:, choosing] = np.reshape(choice, (self.depth, -1))
             weights, is_one_of_many = self._solve(list(policies))
@@ -78,8 +80,8 @@ class Equation(NamedTuple):
         # Rounding in the projection grows with the condition number of C.
         values = self.model.spectrum[0]
         precision = min(max(1e-11, 1e-15 * values.max() / (values.min() + self.eta)), 1e-6)
-        solved = (abs(self.model.q(image - weights)) <= precision * self.model.sizes(q)).all()
-        return bool(solved), policies
+        gaps = abs(self.model.zeroed(self.model.q(image - weights)))
+        return bool((gaps <= precision * self.model.sizes(q)).all()), policies
 
     def _solve(self, policies: Policies) -> tuple[np.ndarray, bool]:
         """The solution of one piece, or its best attempt; and whether there are many."""

@@ -35,7 +35,7 @@ def mean_ode(
     eta = check_eta(eta)
 
     def velocity(weights: np.ndarray) -> np.ndarray:
-        target = model.bellman(model.q(weights), depth).ravel()
+        target = model.zeroed(model.bellman(model.q(weights), depth)).ravel()
         return model.XD @ target - model.C @ weights - eta * weights
 
     return _integrate(velocity, _start(model, start), times)
@@ -65,9 +65,8 @@ def comparison_systems(
 def ordering_holds(model: LinearProblem) -> bool:
     """Whether lower ≤ mean ≤ upper must last: X ≥ 0, and no M(Π) is negative off the diagonal."""
     features = dense(model.X)
-    least = model.discount * (model.XDP @ features.reshape(*model.shape, -1).min(1)) - dense(
-        model.C
-    )
+    by_state = np.where(model.legal[..., None], features.reshape(*model.shape, -1), np.inf).min(1)
+    least = model.discount * (model.XDP @ by_state) - dense(model.C)
     np.fill_diagonal(least, 0)
     return bool(features.min() >= 0 and least.min() >= -1e-12 * model.spectrum[0].max())
 

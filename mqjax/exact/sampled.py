@@ -1,6 +1,7 @@
 """The sampled target: its moments, and the biased limit q_{n,m} to which it leads."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 from scipy import optimize
 
-from mqjax.exact import atoms, guarantees
-from mqjax.exact.atoms import Atoms
+from mqjax.exact import atoms, common_draws, guarantees
+from mqjax.exact.atoms import Atoms, TooManyOutcomes
 from mqjax.exact.fixed_points import fixed_point
 from mqjax.exact.model import LinearProblem
 from mqjax.exact.newton import Equation
@@ -31,7 +32,7 @@ class Moments(NamedTuple):
 
     "exact" enumerates the distribution. "binned" does too, but joins close values on the way,
     which moves the mean by about a millionth of the target's deviation. Only "sampled" has a
-    standard error.
+    standard error. At an illegal pair the mean is −inf, and the others are 0.
     """
 
     mean: np.ndarray
@@ -51,74 +52,104 @@ class Limit(NamedTuple):
 
 
 def target_moments(
-    model: LinearProblem, q: Any, depth: int, breadth: int = 1, seed: int = 0
+    model: LinearProblem,
+    q: Any,
+    depth: int,
+    breadth: int = 1,
+    seed: int = 0,
+    sampling: str = "independent",
 ) -> Moments:
-    lookahead, q = Lookahead(depth, breadth), np.asarray(q, float)
-    exact_mean, breadth = model.bellman(q, depth), lookahead.shape(model.env).draws
-    if model.env.deterministic:
-        return Moments(exact_mean, 0 * q, 0 * q, "exact")
-    if bins := _affordable_atoms(model, depth, breadth):
-        pairs = _distributions(model, q, depth, breadth, bins)
-        mean, variance = np.reshape(
-            [(one.mean, one.variance) for one in pairs], (*model.shape, 2)
-        ).transpose(2, 0, 1)
-        return Moments(
-            mean, variance, 0 * q, "exact" if all(one.exact for one in pairs) else "binned"
-        )
+    tree = Lookahead(depth, breadth, sampling=sampling).effective(model.env)
+    q = model.checked(q)
+    try:
+        return _enumerated(model, tree, q)
+    except TooManyOutcomes:
+        return _simulated(model, tree, seed, q)
 
-    draws = max(int(_SAMPLED_CALLS / lookahead.shape(model.env).nodes / q.size), 2)
-    states, actions = np.indices(model.shape).reshape(2, -1).repeat(draws, axis=1)
-    values = LinearQ(Tabular(len(q)), q.T)
-    tree: dict[str, Any] = {"depth": depth, "breadth": breadth}
-    targets = build_targets(
-        jax.random.key(seed), model.env, values, states, actions, **tree, discount=model.discount
-    )
-    samples = np.asarray(targets, float).reshape(*model.shape, draws)
-    variance = samples.var(-1, ddof=1)
-    return Moments(samples.mean(-1), variance, np.sqrt(variance / draws), "sampled")
+
+def _enumerated(model: LinearProblem, tree: Lookahead, q: np.ndarray) -> Moments:
+    zero, exact = np.zeros(model.shape), True
+    if model.env.deterministic:
+        mean, variance = model.bellman(q, tree.depth), zero
+    elif tree.sampling != "independent":
+        mean, variance = common_draws.moments(model, tree, q)
+    elif bins := _affordable_atoms(model, tree.depth, tree.breadth):
+        mean, variance = zero.copy(), zero.copy()
+        for pair, one in _distributions(model, q, tree.depth, tree.breadth, bins).items():
+            mean[pair], variance[pair], exact = one.mean, one.variance, exact and one.exact
+    else:
+        raise TooManyOutcomes
+    return Moments(model.masked(mean), variance, zero, "exact" if exact else "binned")
+
+
+def _simulated(model: LinearProblem, tree: Lookahead, seed: int, q: np.ndarray) -> Moments:
+    pairs = np.argwhere(model.legal)
+    draws = max(int(_SAMPLED_CALLS / tree.shape(model.env).nodes / len(pairs)), 2)
+    states, actions = pairs.T.repeat(draws, axis=1)
+    values = LinearQ(Tabular(len(q)), model.zeroed(q).T)
+    settings: dict[str, Any] = asdict(tree) | {"discount": model.discount}
+    targets = build_targets(jax.random.key(seed), model.env, values, states, actions, **settings)
+    samples = np.asarray(targets, float).reshape(-1, draws)
+    mean, variance = np.zeros((2, *model.shape))
+    mean[model.legal], variance[model.legal] = samples.mean(1), samples.var(1, ddof=1)
+    return Moments(model.masked(mean), variance, np.sqrt(variance / draws), "sampled")
 
 
 def can_be_biased(model: LinearProblem, depth: int) -> bool:
     """Bias comes from a max over several actions, each valued by random draws."""
-    return depth > 1 and model.shape[1] > 1 and not model.env.deterministic
+    return depth > 1 and model.most_actions > 1 and not model.env.deterministic
 
 
-def bias_bound(model: LinearProblem, q: Any, depth: int, breadth: int = 1) -> float:
-    """B, with 0 ≤ E τ_n − Hⁿq ≤ B. It shrinks as 1 / √m."""
-    deviations = (
-        np.sqrt(target_moments(model, q, j, breadth).variance.max()) for j in range(1, depth)
-    )
-    total = sum(model.discount ** (depth - j) * sigma for j, sigma in enumerate(deviations, 1))
-    return float(np.sqrt((model.shape[1] - 1) / breadth) * total)
+def bias_bound(
+    model: LinearProblem, q: Any, depth: int, breadth: int = 1, sampling: str = "independent"
+) -> float:
+    """B, with 0 ≤ E τ_n − Hⁿq ≤ B. It shrinks as 1 / √m.
+
+    It holds for every sampling and discount: it lets the actions' means depend on each other in
+    any way, and strata never add to the variance of a mean.
+    """
+    tree = Lookahead(depth, breadth, sampling=sampling)
+    total = 0.0
+    for j in range(1, tree.depth):
+        variance = target_moments(model, q, j, breadth, sampling=sampling).variance
+        total += model.discount ** (depth - j) * np.sqrt(variance.max())
+    return float(np.sqrt((model.most_actions - 1) / breadth) * total)
 
 
 def sampled_limit(
-    model: LinearProblem, depth: int, breadth: int = 1, eta: float = 0.0
+    model: LinearProblem,
+    depth: int,
+    breadth: int = 1,
+    eta: float = 0.0,
+    sampling: str = "independent",
 ) -> Limit | None:
     """q_{n,m}, sought from the fixed point of the exact target. None if none is found."""
-    Lookahead(depth, breadth).check_size(model.env)
+    (tree := Lookahead(depth, breadth, sampling=sampling).effective(model.env)).check_size(
+        model.env
+    )
     point = fixed_point(model, depth, eta)
     if point.weights is None or point.q is None:
         return None
     if not can_be_biased(model, depth):
-        return Limit(point.q, model.error(point.q), 0 * point.q, "exact", 0.0)
+        return Limit(point.q, model.error(point.q), np.zeros(model.shape), "exact", 0.0)
 
-    sampled = not _affordable_atoms(model, depth, breadth)
-    moments = partial(target_moments, model, depth=depth, breadth=breadth)
     equation = Equation(model, depth, eta)
-    # Each replicate keeps its own draws throughout, so its equation is deterministic.
-    solved = [
-        _solve(equation, partial(moments, seed=seed), point.weights)
-        for seed in range(_REPLICATES if sampled else 1)
-    ]
+    try:
+        solved = [_solve(equation, partial(_enumerated, model, tree), point.weights)]
+    except TooManyOutcomes:
+        solved = []
+        # Each replicate keeps its own draws throughout, so its equation is deterministic.
+        while len(solved) < _REPLICATES and all(solved):
+            moments = partial(_simulated, model, tree, len(solved))
+            solved.append(_solve(equation, moments, point.weights))
     if len(found := [one for one in solved if one is not None]) < len(solved):
         return None
-    tables = np.array([table for table, _ in found])
-    q, spread = tables.mean(0), tables.std(0, ddof=int(sampled))
+    tables = model.zeroed(np.array([table for table, _ in found]))
+    q, spread = model.masked(tables.mean(0)), tables.std(0, ddof=int(len(tables) > 1))
     bound = None
     if guarantees.contracts(model, depth, eta):
-        norm = model.projection_norm(eta)
-        bound = norm * bias_bound(model, q, depth, breadth) / (1 - norm * model.discount**depth)
+        norm, bias = model.projection_norm(eta), bias_bound(model, q, depth, breadth, sampling)
+        bound = norm * bias / (1 - norm * model.discount**depth)
     return Limit(q, model.error(q), spread / np.sqrt(len(tables)), found[0][1], bound)
 
 
@@ -131,7 +162,8 @@ def _solve(
     def step(weights: np.ndarray) -> np.ndarray:
         found = moments(q := model.q(weights))
         methods.append(found.method)
-        held = equation._replace(excess=found.mean - model.bellman(q, equation.depth))
+        exact = model.bellman(q, equation.depth)
+        held = equation._replace(excess=model.zeroed(found.mean) - model.zeroed(exact))
         if (solution := held.newton(weights)) is None:
             solution = held.relax(weights, steps=50)
         return solution - weights
@@ -151,17 +183,17 @@ def _solve(
 
 def _affordable_atoms(model: LinearProblem, depth: int, breadth: int) -> int:
     """The atoms that a distribution may keep, or 0 if there are too many pairs for this method."""
-    if np.count_nonzero(model.env.transitions) * depth > 20_000:
+    if np.count_nonzero(model.env.transitions[model.legal]) * depth > 20_000:
         return 0
-    additions = model.mu.size * max(depth - 2, 1) * 2 * (breadth - 1).bit_length()
+    additions = int(model.legal.sum()) * max(depth - 2, 1) * 2 * (breadth - 1).bit_length()
     bins = min(int((_ATOM_WORK / max(additions, 1)) ** 0.5), _MOST_ATOMS)
     return bins if bins >= _FEWEST_ATOMS else 0
 
 
 def _distributions(
     model: LinearProblem, q: np.ndarray, depth: int, breadth: int, bins: int
-) -> list[Atoms]:
-    """τ_n for each pair, level by level from the leaves."""
+) -> dict[tuple[int, int], Atoms]:
+    """τ_n for each legal pair under independent draws, level by level from the leaves."""
     env, (states, actions) = model.env, model.shape
     transitions, rewards = np.asarray(env.transitions, float), np.asarray(env.rewards, float)
     rewards = np.broadcast_to(rewards.reshape(states, actions, -1), transitions.shape)
@@ -175,13 +207,11 @@ def _distributions(
         ]
         return atoms.mixture(parts, transitions[pair][reached])
 
+    legal = [[(s, int(a)) for a in np.flatnonzero(mask)] for s, mask in enumerate(model.legal)]
     values = [Atoms(np.array([best]), np.ones(1)) for best in q.max(1)]
-    pairs = [backed_up(values, pair) for pair in np.ndindex(model.shape)]
     for _ in range(depth - 1):
-        means = [atoms.average(one, breadth, bins) for one in pairs]
-        values = [
-            atoms.binned(atoms.maximum(means[s * actions : (s + 1) * actions]), 8 * bins)
-            for s in range(states)
-        ]
-        pairs = [backed_up(values, pair) for pair in np.ndindex(model.shape)]
-    return pairs
+        means = (
+            [atoms.average(backed_up(values, pair), breadth, bins) for pair in own] for own in legal
+        )
+        values = [atoms.binned(atoms.maximum(own), 8 * bins) for own in means]
+    return {pair: backed_up(values, pair) for own in legal for pair in own}

@@ -13,6 +13,7 @@ _DIRECTIONS = 64
 _FIRST_STEPS, _MOST_STEPS = 64, 2**14
 _MOST_PRODUCTS = 2e10  # for one rate; beyond this it is left unknown
 _MOST_EIGENVALUES = 1000
+_NEUTRAL = 1e-10  # of C's largest eigenvalue
 
 
 def growth_rate(
@@ -39,7 +40,13 @@ def _without_decay(model: LinearProblem, packed: bytes, depth: int) -> float | N
     if greedy.sum(2).max() > 1:
         return _with_ties(model, greedy)
     jacobian = dense(basis.T @ slope(model, list(greedy.argmax(2))) @ basis) - np.diag(values)
-    return float(np.linalg.eigvals(jacobian).real.max())
+    rate = float(np.linalg.eigvals(jacobian).real.max())
+    return 0.0 if _is_neutral(model, rate) else rate
+
+
+def _is_neutral(model: LinearProblem, rate: float) -> bool:
+    """Undiscounted, an error on a greedy cycle stays as it is. Rounding must not give it a sign."""
+    return model.discount == 1 and abs(rate) < _NEUTRAL * model.spectrum[0].max()
 
 
 def _with_ties(model: LinearProblem, greedy: np.ndarray) -> float | None:
@@ -74,6 +81,8 @@ def _with_ties(model: LinearProblem, greedy: np.ndarray) -> float | None:
             norms = np.linalg.norm(errors, axis=0)
             errors, growth = errors / norms, growth + np.log(norms)
         rates.append(float(growth.max() / (steps * dt)))
+        if _is_neutral(model, rates[-1]):
+            return 0.0
         if abs(rates[-1] - rates[-2]) < 1e-5 * min(values.max(), 100 * abs(rates[-1])):
             return rates[-1]
         steps *= 2

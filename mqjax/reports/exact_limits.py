@@ -48,10 +48,10 @@ def _limits(settings: Settings, config_id: str) -> dict[str, float]:
         return {}
     if not exact.fixed_point(model, settings.depth, settings.eta).stable:
         return {}
-    found = exact.sampled_limit(model, settings.depth, settings.breadth, settings.eta)
+    found = exact.sampled_limit(
+        model, settings.depth, settings.breadth, settings.eta, settings.sampling
+    )
     if found is None:
         return {}
-    return {
-        "q_error": found.error,
-        "q_bias": (found.q - model.optimal_q).ravel()[model.live].mean(),
-    }
+    gaps = found.q.ravel()[model.live] - model.optimal_q.ravel()[model.live]
+    return {"q_error": found.error, "q_bias": gaps.mean()}
