@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mqjax.config.problems import Problem
     from mqjax.config.settings import read_settings
     from mqjax.envs import check_env
-    from mqjax.lookahead.acting import act, evaluate
+    from mqjax.lookahead.acting import act, action_values, evaluate, rollout
     from mqjax.lookahead.shape import Lookahead
     from mqjax.lookahead.targets import build_target, build_targets
     from mqjax.q.files import load_q, save_q
@@ -36,6 +36,7 @@ __all__ = [
     "QLearning",
     "Run",
     "act",
+    "action_values",
     "build_target",
     "build_targets",
     "check_env",
@@ -52,6 +53,7 @@ __all__ = [
     "plan",
     "plots",
     "read_settings",
+    "rollout",
     "rules",
     "save_q",
     "sources",
@@ -70,6 +72,7 @@ _HOMES = {
     "QLearning": "rules",
     "Run": "training.runner",
     "act": "lookahead.acting",
+    "action_values": "lookahead.acting",
     "build_target": "lookahead.targets",
     "build_targets": "lookahead.targets",
     "check_env": "envs",
@@ -81,6 +84,7 @@ _HOMES = {
     "load_weights": "sweeps.store",
     "plan": "sweeps.planning",
     "read_settings": "config.settings",
+    "rollout": "lookahead.acting",
     "save_q": "q.files",
     "summarize": "reports",
     "sweep": "sweeps.run",

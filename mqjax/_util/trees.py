@@ -1,9 +1,14 @@
 """Arithmetic on weights of any structure: one array, or a network's pytree of them."""
 
+import copy
+from typing import Any, TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
+
+T = TypeVar("T")
 
 
 def plus(first: PyTree, second: PyTree) -> PyTree:
@@ -28,3 +33,11 @@ def where(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
 
 def norm(tree: PyTree) -> Float[Array, ""]:
     return jnp.sqrt(sum(jnp.square(x).sum() for x in jax.tree.leaves(tree)))
+
+
+def changed(module: T, **fields: Any) -> T:
+    """A copy of a frozen module. Unlike `equinox.tree_at`, this reaches static fields too."""
+    result = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)
+    return result

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Up to here, one select per row beats a gather, which CPUs do an element at a time.
 FEW_ROWS = 16
+_UNROLLED_ROWS = 32  # beyond which an operation for each row takes too long to compile
 _ONE_THREAD = 256  # rows up to which a window, one thread's work on a GPU, beats a reduction
 _RANKED_IN_PAIRS = 128  # rows up to which comparing every pair, in vectors, beats sorting
 
@@ -32,6 +33,8 @@ def total(terms: Iterable[Array]) -> Array:
 
 def largest(rows: Iterable[Array]) -> Array:
     """The elementwise maximum. Unlike a reduction on CPU, it never drops a NaN."""
+    if isinstance(rows, jax.Array) and len(rows) > _UNROLLED_ROWS:
+        return max_over_rows(rows)
     return reduce(jnp.maximum, rows)
 
 
@@ -66,7 +69,11 @@ def lookup(table: ArrayLike, index: Int[Array, "*batch"]) -> Array:
 
 def pick(rows: Array, index: Int[Array | np.ndarray, "*batch"]) -> Array:
     """For each element, the row that `index` names; the rows broadcast against it."""
-    chosen = jnp.broadcast_to(rows[0], jnp.broadcast_shapes(rows.shape[1:], jnp.shape(index)))
+    shape = jnp.broadcast_shapes(rows.shape[1:], jnp.shape(index))
+    if len(rows) > _UNROLLED_ROWS:
+        rows = jnp.expand_dims(rows, range(1, len(shape) + 2 - rows.ndim))
+        return jnp.take_along_axis(rows, jnp.broadcast_to(index, shape)[None], 0, mode="clip")[0]
+    chosen = jnp.broadcast_to(rows[0], shape)
     for row in range(1, len(rows)):
         chosen = jnp.where(index == row, rows[row], chosen)
     return chosen

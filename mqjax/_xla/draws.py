@@ -50,6 +50,11 @@ class Stream(NamedTuple):
         word = partial(separately, _threefry, self, counter, everywhere=True)
         return Stream(word(0), word(1))
 
+    def within(self, part: ArrayLike, parts: int) -> "Stream":
+        """With the first word squeezed into one of several equal parts of its range."""
+        start = jnp.asarray(part).astype(jnp.uint32) * jnp.uint32(2**32 // parts)
+        return self._replace(first=start + self.first // parts)
+
 
 @partial(jax.jit, static_argnums=2)
 def _threefry(key: Stream, counter: UInt32[Array, "*batch"], word: int) -> UInt32[Array, "*batch"]:
@@ -79,6 +84,11 @@ def uniforms(key: PRNGKeyArray, count: int, low: float, high: float) -> list[Flo
 def below(bits: UInt32[Array, "*batch"], limit: ArrayLike) -> Int[Array, "*batch"]:
     """An integer in [0, limit), uniform to one part in 2³² / limit."""
     return (bits % jnp.asarray(limit).astype(jnp.uint32)).astype(jnp.int32)
+
+
+def quantile(bits: UInt32[Array, "*batch"], limit: Array) -> Int[Array, "*batch"]:
+    """As `below`, to one part in 2²⁴ / limit, but it never falls as `bits` rises."""
+    return jnp.minimum((uniform(bits, jnp.float32) * limit).astype(jnp.int32), limit - 1)
 
 
 def as_key(key: Any) -> PRNGKeyArray:

@@ -53,6 +53,19 @@ def primitives_in(equation: core.JaxprEqn) -> set[str]:
     return {equation.primitive.name}.union(*inner)
 
 
+def is_always_false(closed: core.ClosedJaxpr, result: int) -> bool:
+    """Whether that result is plainly so: a constant, or a conjunction with one."""
+
+    def follow(equation: core.JaxprEqn, are_false: list[bool]) -> list[bool]:
+        keeps = "and", "broadcast_in_dim", "convert_element_type", "reshape", "squeeze"
+        return [equation.primitive.name in keeps and any(are_false)] * len(equation.outvars)
+
+    def is_false(constant: Any) -> bool:
+        return isinstance(constant, np.ndarray) and not constant.any()
+
+    return interpret(closed, [False] * len(closed.in_avals), follow, is_false)[result]
+
+
 def unchanged(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     results = equation.primitive.bind(*operands, **equation.params)
     return results if equation.primitive.multiple_results else [results]

@@ -59,12 +59,13 @@ def _of_env(config: Config) -> Iterator[str]:
 def _of_logs(data: Data | None) -> Iterator[str]:
     if data is None or data.logs is None or data.logs.experience.observation.dtype.kind != "i":
         return
-    (before, _, after, ended), actions = data.logs.experience, data.logs.actions
-    reached, count = np.unique(after[~ended]), actions.max() + 1
-    logged = np.unique([before, actions], axis=1)[0]
-    if missing := len(reached) * count - np.isin(logged, reached).sum():
+    (before, _, after, ended, legal), actions = data.logs.experience, data.logs.actions
+    count = actions.max() + 1 if legal is None else legal.shape[1]
+    rows, then = np.nonzero(~ended[:, None] & (np.ones(count, bool) if legal is None else legal))
+    needed = np.unique(after[rows].astype(int) * count + then)
+    if missing := len(np.setdiff1d(needed, before.astype(int) * count + actions)):
         yield (
-            f"the logs lack {missing:,} of the {len(reached) * count:,} pairs of the states that "
+            f"the logs lack {missing:,} of the {len(needed):,} pairs of the states that "
             "they lead to. Those take part in each max untrained; with tabular features, a low "
             "initial_weights keeps them from winning it."
         )

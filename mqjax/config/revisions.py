@@ -44,7 +44,7 @@ def _had_long_sums(config: Config) -> bool:
 def _had_huge_values(config: Config) -> bool:
     if not isinstance(config.problem.env, FiniteMDP):
         return False
-    return _largest_reward(config.problem) > _HUGE_VALUE * (1 - config.settings.discount)
+    return 0 < _HUGE_VALUE * (1 - config.settings.discount) < _largest_reward(config.problem)
 
 
 def _had_mean_rewards(config: Config) -> bool:
@@ -87,7 +87,7 @@ def _largest_whole_reward(problem: Problem) -> float:
 def _pays_by_outcome(problem: Problem, data: Data | None) -> bool:
     """Whether some pair can pay more than one amount, as far as that can be told."""
     if data is not None and data.logs is not None:
-        before, rewards, _, _ = data.logs.experience
+        before, rewards, *_ = data.logs.experience
         paid = np.unique([before, data.logs.actions, rewards], axis=1)
         if np.unique(paid[:2], axis=1).shape[1] < paid.shape[1]:
             return True

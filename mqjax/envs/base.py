@@ -18,7 +18,7 @@ from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream
 from mqjax._xla.packed import is_key
 from mqjax._xla.reach import snapshot
-from mqjax.envs.reading import read, takes_bits
+from mqjax.envs.reading import has_masks, read, takes_bits
 
 State: TypeAlias = PyTree
 Observation: TypeAlias = PyTree
@@ -68,14 +68,8 @@ def replaces_step(env: Any) -> bool:
 
 def draws_by_quantile(env: Any) -> bool:
     """Whether a step's outcome is a quantile of its distribution, chosen by 32 random bits."""
-    return getattr(env, "draws_by_quantile", False) and not replaces_step(env)
-
-
-def has_masks(env: Any) -> bool:
-    """A class that may have `legal_actions` or not says which in `has_masks`."""
-    if not (hasattr(type(env), "legal_actions") or hasattr(env, "legal_actions")):
-        return False
-    return getattr(env, "has_masks", True) or outranks(env, "legal_actions", "has_masks")
+    replaced = any(outranks(env, name, "draws_by_quantile") for name in ("step", "step_from_bits"))
+    return getattr(env, "draws_by_quantile", False) and not replaced
 
 
 def legal_in(env: Any, state: State) -> Bool[Array, " A"]:
@@ -120,10 +114,17 @@ def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -
             )
     after, terminated = jax.tree.map(like, state, after), jnp.asarray(terminated, bool)
     if has_masks(env):
-        terminated |= ~legal_in(env, after).any()
-    if (reading := read(env)) and reading.has_loops:
+        was_over = ~legal_in(env, state).any()  # as only a start state can be
+        reward = jnp.where(was_over, 0, reward)
+        terminated |= was_over | ~legal_in(env, after).any()
+    if may_hang(env):
         after = jax.tree.map(partial(jnp.where, terminated), state, after)
     return after, jnp.asarray(reward), terminated
+
+
+def may_hang(env: Any) -> bool:
+    """Whether a step might never return from a state or an action that is not meant to occur."""
+    return bool((reading := read(env)) and reading.has_loops)
 
 
 def like(old: Array, new: ArrayLike) -> Array:
@@ -171,6 +172,11 @@ def widened(env: Environment, states: State) -> State:
 def check_interface(env: Any) -> None:
     # The class first: binding a method of an equinox module is slow.
     missing = [name for name in _REQUIRED if not (hasattr(type(env), name) or hasattr(env, name))]
+    if missing and hasattr(env, "step_env"):
+        raise Refusal(
+            f"env={type(env).__name__} is a gymnax environment without its parameters. Pass the "
+            "pair (env, params) that gymnax.make returns, or (env, env.default_params)."
+        )
     if missing:
         raise Refusal(
             f"env={env!r} has no {', '.join(missing)}. Use mq.envs.make(name), mq.envs.FiniteMDP, "

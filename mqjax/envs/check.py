@@ -16,6 +16,7 @@ from mqjax._xla import reach, traces
 from mqjax._xla.packed import fingerprint
 from mqjax._xla.programs import Program
 from mqjax._xla.tracing import is_tracing
+from mqjax.envs.adapters.gymnax import as_environment
 from mqjax.envs.base import check_interface, is_deterministic
 from mqjax.envs.reading import FORESEEN, read, traced
 from mqjax.envs.trials import NOT_DETERMINISTIC, play_twice, trial_faults
@@ -53,7 +54,7 @@ def check_env(env: Any) -> None:
     """
     if isinstance(env, type):
         raise Refusal(f"env={env.__name__} is a class. Pass an instance: {env.__name__}().")
-    report = _Report()
+    env, report = as_environment(env) if type(env) is tuple else env, _Report()
     report.attempt(check_interface, env)
     if getattr(env, "time_limit", None) is not None:
         report.attempt(checks.count, "env.time_limit", env.time_limit, "Use None for no limit.")
@@ -61,6 +62,10 @@ def check_env(env: Any) -> None:
     state = _traced(report, env, "reset", key)
     if state is not None:
         _traced(report, env, "observe", state)
+        if (legal := _traced(report, env, "legal_actions", state)) is not None and report.playable:
+            report.attempt(
+                partial(checks.shape, A=(env.num_actions,)), "env.legal_actions(state)", legal
+            )
         for name, noise in {"step": key, "step_from_bits": bits}.items():
             results = _traced(report, env, name, noise, state, action)
             if results is not None:

@@ -1,34 +1,60 @@
-"""Choosing actions, and playing whole episodes side by side."""
+"""Choosing actions, and ε-greedy play in episodes side by side."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._util.sums import Sum
-from mqjax._xla.arrays import cast, largest, over, total, where
-from mqjax._xla.draws import Stream, uniform
+from mqjax._xla.arrays import FEW_ROWS, cast, largest, over, where
+from mqjax._xla.draws import Stream, below, uniform
 from mqjax._xla.hints import separately
-from mqjax.envs.base import Environment, State, Transition, if_random, simulate
+from mqjax.envs.base import Environment, State, Transition, if_random, legal_in, simulate
+from mqjax.envs.reading import has_masks
+
+Legal = Bool[Array, "*batch A"] | None  # None where every action is
+
+
+def legal_over(env: Environment, states: State, batch: tuple[int, ...]) -> Legal:
+    return over(batch, partial(legal_in, env), states) if has_masks(env) else None
+
+
+def without_illegal(q: Float[Array, "A *batch"], legal: Legal) -> Float[Array, "A *batch"]:
+    return q if legal is None else jnp.where(jnp.moveaxis(legal, -1, 0), q, -jnp.inf)
 
 
 def greedy(
-    q: Float[Array, "A *batch"], choice: Float[Array, "*batch"], explores: ArrayLike = False
+    q: Float[Array, "A *batch"],
+    choice: Float[Array, "*batch"],
+    explores: ArrayLike = False,
+    legal: Legal = None,
 ) -> Int[Array, "*batch"]:
-    """A uniform choice among the best actions, or among all when exploring or when q is NaN."""
-    best = largest(q)
-    allowed = [(explores | ~(value < best)).astype(q.dtype) for value in q]
-    rank = jnp.floor(choice * total(allowed))
-    passed = (rank >= count for count in accumulate(allowed[:-1]))
-    return sum((flag.astype(jnp.int32) for flag in passed), jnp.zeros(rank.shape, jnp.int32))
+    """A uniform choice among the best legal actions; or all of them, to explore or if q is NaN."""
+    q = without_illegal(q, legal)
+    allowed = explores | ~(q < largest(q))
+    if legal is not None:
+        allowed &= jnp.moveaxis(legal, -1, 0)
+    flags = allowed.astype(q.dtype)
+    if len(q) > FEW_ROWS:
+        running = jnp.cumsum(flags, 0)
+        return (jnp.floor(choice * running[-1]) >= running[:-1]).sum(0, dtype=jnp.int32)
+    counts = list(accumulate(flags))  # as separate arrays, which fuse into one loop
+    rank = jnp.floor(choice * counts[-1])
+    passed = ((rank >= count).astype(jnp.int32) for count in counts[:-1])
+    return sum(passed, jnp.zeros(rank.shape, jnp.int32))
+
+
+def random_actions(env: Environment, states: State, bits: Array) -> Int[Array, "*batch"]:
+    """Uniform among the legal ones."""
+    if (legal := legal_over(env, states, bits.shape)) is None:
+        return below(bits, env.num_actions)
+    return greedy(jnp.zeros((env.num_actions, *bits.shape)), uniform(bits, float), True, legal)
 
 
 def reset(env: Environment, streams: Stream, dtype: DTypeLike) -> State:
@@ -66,7 +92,8 @@ class Actors(NamedTuple):
     def move(
         self, env: Environment, q: Float[Array, "A *batch"], draws: ActingDraws, limit: int | None
     ) -> "Move":
-        actions = separately(greedy, q, draws.choice, draws.explores)
+        legal = legal_over(env, self.states, draws.choice.shape)
+        actions = separately(greedy, q, draws.choice, draws.explores, legal)
         step: Any = partial(simulate, env)
         for _ in actions.shape:
             step = jax.vmap(step)
@@ -89,46 +116,18 @@ class Move(NamedTuple):
     returns: Float[Array, "*batch"]  # of the episodes so far
 
 
-def episode_limit(env: Environment, time_limit: int | None) -> int | None:
-    """`time_limit`, or else the environment's own."""
+def episode_limit(env: Environment, time_limit: int | None) -> Any:
+    """`time_limit`, or else the environment's own, which may be traced."""
     if (limit := getattr(env, "time_limit", None) if time_limit is None else time_limit) is None:
         return None
+    if time_limit is None and checks.is_traced(limit):
+        return limit
     return checks.count("time_limit", limit, "Use the steps in an episode.", most=2**31 - 1)
 
 
-def required_limit(env: Environment, time_limit: int | None) -> int:
+def required_limit(env: Environment, time_limit: int | None) -> Any:
     if (limit := episode_limit(env, time_limit)) is None:
         raise Refusal(
             "time_limit=None, and a greedy episode might never end. Set time_limit to evaluate."
         )
     return limit
-
-
-def greedy_returns(
-    env: Environment,
-    values: Callable[[State, Stream], Float[Array, "A *batch"]],
-    streams: Stream,
-    time_limit: int,
-    dtype: DTypeLike,
-) -> Float[Array, "*batch"]:
-    """The undiscounted return of one episode for each stream, acting greedily on `values`.
-
-    Where those are NaN there is no greedy action, and so no return.
-    """
-    batch = streams.first.shape
-
-    def step(now: tuple[Any, ...]) -> tuple[Any, ...]:
-        age, states, alive, scores = now
-        choice, noise, planning = (streams.fork(part).fork(age) for part in range(3))
-        q = values(states, planning)
-        actions = separately(greedy, q, uniform(choice.first, dtype))
-        after, rewards, ended = over(batch, partial(simulate, env), noise, states, actions)
-        rewards = jnp.where(jnp.isnan(largest(q)), jnp.nan, rewards.astype(dtype))
-        scores = scores.plus(jnp.where(alive, rewards, 0))
-        return age + 1, where(alive & ~ended, after, states), alive & ~ended, scores
-
-    scores = Sum.starting_at(jnp.zeros(batch, dtype))
-    start = reset(env, streams.fork(3), dtype), jnp.ones(batch, bool), scores
-    return lax.while_loop(
-        lambda now: (now[0] < time_limit) & now[2].any(), step, (jnp.int32(0), *start)
-    )[-1].total

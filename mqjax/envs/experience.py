@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mqjax._util.refusal import Refusal
 from mqjax._xla.arrays import cast, over, where
 from mqjax._xla.draws import Stream
-from mqjax.envs.base import Environment, Observation, State, Transition, simulate
+from mqjax.envs.base import Environment, Observation, State, Transition, legal_in, simulate
+from mqjax.envs.reading import has_masks
 
 
 class Experience(NamedTuple):
@@ -19,13 +20,15 @@ class Experience(NamedTuple):
     reward: Float[Array, "*batch"]
     after: Observation
     terminated: Bool[Array, "*batch"]
+    legal: Bool[Array, "*batch A"] | None = None  # after the step, if some actions are not
 
 
 def record(env: Environment, state: State, transition: Transition, dtype: DTypeLike) -> Experience:
     after, reward, terminated = transition
+    legal = legal_in(env, after) if has_masks(env) else None
     before, after = cast((env.observe(state), env.observe(after)), dtype)
     after = where(terminated, before, after)  # the state in which an episode ends may be NaN
-    return Experience(before, reward.astype(dtype), after, terminated)
+    return Experience(before, reward.astype(dtype), after, terminated, legal)
 
 
 def try_out(

@@ -11,6 +11,7 @@ from mqjax._xla import reach, traces
 from mqjax._xla.arrays import as_jax, cast
 from mqjax._xla.programs import Program
 from mqjax.envs.base import Environment, Observation, State, Transition
+from mqjax.envs.reading import has_masks
 
 
 class InFloat32(eqx.Module):
@@ -31,6 +32,13 @@ class InFloat32(eqx.Module):
 
     def observe(self, state: State) -> Observation:
         return self._call("observe", state)
+
+    @property
+    def has_masks(self) -> bool:
+        return has_masks(self.env)
+
+    def legal_actions(self, state: State) -> Array:
+        return self._call("legal_actions", state)
 
     def _call(self, method: str, *arguments: PyTree) -> Any:
         arrays, rest = eqx.partition(as_jax(self.env), eqx.is_array)

@@ -26,6 +26,7 @@ class Reading(NamedTuple):
     reads_key: bool
     is_foreseeable: bool  # whether a step's draws follow from its state
     has_loops: bool  # of unknown length, or Python's: from an ended state, they might never end
+    never_ends: bool  # whether `terminated` is the constant false
 
 
 def read(env: Any) -> Reading | None:
@@ -36,6 +37,13 @@ def read(env: Any) -> Reading | None:
 def takes_bits(env: Any) -> bool:
     """Whether `step_from_bits` stands for `step`: not once a subclass or wrapper replaces it."""
     return hasattr(env, "step_from_bits") and not outranks(env, "step", "step_from_bits")
+
+
+def has_masks(env: Any) -> bool:
+    """A class that may have `legal_actions` or not says which in `has_masks`."""
+    if not (hasattr(type(env), "legal_actions") or hasattr(env, "legal_actions")):
+        return False
+    return getattr(env, "has_masks", True) or outranks(env, "legal_actions", "has_masks")
 
 
 def traced(env: Any) -> Reading:
@@ -49,13 +57,17 @@ def traced(env: Any) -> Reading:
     later = [_STATE] * (len(jax.tree.leaves(state)) + 1)  # with the action
     inputs = [*[_NOTHING] * (len(step.in_avals) - len(later) - 1), _KEY, *later]
     sources = _NOTHING.union(*jaxprs.interpret(step, inputs, _sources, lambda _: _NOTHING))
+    programs = [reset, observe, step]
+    if has_masks(env):
+        programs.append(_method(env, "legal_actions", state)[0])
     return Reading(
-        repr([*map(traces.digest, (reset, observe, step)), *_declared(env)]),
+        repr([*map(traces.digest, programs), *_declared(env)]),
         reads_key=sources >= _KEY,
         is_foreseeable=sources >= _FORESEEN,
         has_loops=any(
-            traces.calls_back(x) or "while" in jaxprs.primitives(x.jaxpr) for x in (observe, step)
+            traces.calls_back(x) or "while" in jaxprs.primitives(x.jaxpr) for x in programs[1:]
         ),
+        never_ends=len(programs) == 3 and jaxprs.is_always_false(step, -1),
     )
 
 

@@ -122,7 +122,10 @@ def _gymnax(name: str, parameters: dict[str, Any], ranges: Any = None) -> Gymnax
     with _blaming(name, parameters):
         if given:
             env, params = gymnax.make(name, **given)
-        return Gymnax(env, dataclasses.replace(params, **changes), actions=actions, ranges=ranges)
+        # As arrays, so that an axis of them compiles once.
+        real = [name for name, value in changes.items() if isinstance(value, float)]
+        params = dataclasses.replace(params, **changes)
+        return Gymnax(env, params, actions=actions, ranges=ranges, traced=real)
 
 
 def _toy_text_source(name: str) -> tuple[Any, Callable[..., Any]]:

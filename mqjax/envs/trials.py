@@ -12,7 +12,8 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from mqjax._util.state_numbers import out_of_range
 from mqjax._xla.arrays import as_jax, where
 from mqjax._xla.compiled import jit_quickly
-from mqjax.envs.base import count_observations, first_state, is_deterministic, like
+from mqjax.envs.base import count_observations, first_state, is_deterministic, legal_in, like
+from mqjax.envs.reading import has_masks
 
 NOT_DETERMINISTIC = (
     "env.deterministic is true, but env.step gives other results for other keys. "
@@ -88,11 +89,16 @@ def play_twice(env: Any) -> list[Play]:
         (state, age), (keys, action) = carry, draws
         start = reset(keys[0])
         state = where(age == 0, start, state)
+        if has_masks(env):  # the first legal action from the drawn one on
+            legal = legal_in(env, state)
+            action = (action + jnp.roll(legal, -action).argmax().astype(jnp.int32)) % len(legal)
         results = jax.vmap(lambda key: tuple(env.step(key, state, action)))(keys[1:])
         rows = jax.vmap(_row)(results)
         differs = ((rows[0] != rows[-1]) & ~jnp.isnan(rows).all(0)).any()
         after, reward, terminated = jax.tree.map(lambda x: x[0], results)
         given, after, terminated = after, jax.tree.map(like, state, after), terminated.astype(bool)
+        if has_masks(env):
+            terminated |= ~legal_in(env, after).any()
         wraps = ~terminated & jnp.array(jax.tree.leaves(jax.tree.map(_wraps, given, after))).any()
         # The state in which an episode ends is never read, so it may be random.
         differs &= ~(results[2].all() & (results[1][0] == results[1][-1]))

@@ -12,6 +12,7 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import traces
 from mqjax._xla.packed import Packed
+from mqjax.envs.adapters.gymnax import as_environment
 from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features.base import Features
 
@@ -32,6 +33,7 @@ class Function(Dense):
     def __init__(
         self, function: Callable[..., Any], env: Environment, *, of_action: bool = False
     ) -> None:
+        env = as_environment(env)
         self.function = Packed.of(checks.function("features", function))
         arguments = (first_state(env)[1], jnp.int32(0))[: 1 + of_action]
         with traces.tracing("the feature map"):

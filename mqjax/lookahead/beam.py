@@ -19,7 +19,7 @@ def grow_best_actions(trees: Trees, level: Level, depth: int, q: ActionValues) -
     """In a random environment, each node tries only the actions that q ranks highest."""
     fan, tried = trees.shape.fan, trees.shape.actions
     for _ in range(depth):
-        best = best_rows(q(level.states, level.paths.shape), tried)
+        best = best_rows(level.paths.masked(q(level.states, level.paths.shape)), tried)
         level = trees.children(level, separately(jnp.tile, best, (fan // tried, 1, 1)))
     return level
 

@@ -20,14 +20,17 @@ from mqjax.lookahead.simulators import Actions, Outcome, Simulator
 ActionValues = Callable[[State, tuple[int, ...]], Float[Array, "A nodes roots"]]
 """q for a batch of states, given the shape of that batch."""
 
+Stratum = tuple[Array, int] | None
+"""(j, m), to keep a draw within the j-th of m equal parts of [0, 1)."""
+
 
 class Level(NamedTuple):
     """The nodes at one depth. All first children come first, then all second ones, and so on."""
 
     states: State
     paths: Paths
-    # Child c of node k has the number k · fan + c + 1, and draws from that fork of its tree's
-    # stream. So the order in which nodes are visited changes no draw.
+    # Of d draws below node k, draw j has the number k · d + j + 1, and is that fork of its tree's
+    # stream. So the order of visits changes no draw. With common draws, actions share a number.
     numbers: UInt32[Array, "nodes 1"]
 
     @property
@@ -43,32 +46,48 @@ class Trees(NamedTuple):
     streams: Stream | None  # one for each tree; None if the simulator draws nothing
     discount: Float[Array, " #roots"]
 
-    def first_level(self, roots: State | Experience, actions: Int[Array, " roots"]) -> Level:
+    def first_level(
+        self, roots: State | Experience, actions: Int[Array, " roots"], stratum: Stratum = None
+    ) -> Level:
         """Where the root pairs lead: in the simulator, or as they were seen to."""
-        paths = Paths.empty(len(actions), self.discount.dtype, self.simulator.has_gaps)
-        numbers, actions = jnp.zeros((1, 1, 1), jnp.uint32), actions[None, None]
-        if not isinstance(roots, Experience):
-            return self._step(_with_axis(roots), paths, numbers, actions)
-        _, reward, after, ended = _with_axis(_with_axis(roots))
-        seen = Outcome(after, reward, ended, jnp.ones_like(ended))
-        return merge_axes(Level(after, paths.extended(actions, seen, self.discount), numbers), 2)
+        count, was_seen = len(actions), isinstance(roots, Experience)
+        roots, actions = _with_axis(roots), actions[None, None]
+        legal = None if was_seen else self.simulator.legal(roots, (1, count))
+        paths = Paths.empty(count, self.discount.dtype, self.simulator.has_gaps, legal)
+        numbers = jnp.zeros((1, 1, 1), jnp.uint32)
+        if not was_seen:
+            return self._step(roots, paths, actions, numbers, stratum)
+        seen = _with_axis(roots)
+        known = jnp.ones_like(seen.terminated)
+        outcome = Outcome(seen.after, seen.reward, seen.terminated, known, seen.legal)
+        return merge_axes(
+            Level(seen.after, paths.extended(actions, outcome, self.discount), numbers), 2
+        )
 
     def children(self, level: Level, actions: Actions | None = None) -> Level:
         """By default, child c of a node takes action c modulo the number of actions."""
-        fan, roots = self.shape.fan, level.paths.shape[-1]
+        shape, roots = self.shape, level.paths.shape[-1]
         if actions is None:
-            child = lax.broadcasted_iota(jnp.int32, (fan, 1, roots), 0)
-            actions = lax.rem(child, jnp.int32(self.shape.actions))
-        numbers = level.numbers * fan + jnp.arange(1, fan + 1, dtype=jnp.uint32)[:, None, None]
-        return self._step(level.states, level.paths, numbers, actions)
+            child = lax.broadcasted_iota(jnp.int32, (shape.fan, 1, roots), 0)
+            actions = lax.rem(child, jnp.int32(shape.actions))
+        distinct = shape.fan if shape.sampling == "independent" else shape.fan // shape.actions
+        draw = jnp.arange(distinct, dtype=jnp.uint32)[:, None, None]
+        stratum = (draw % shape.draws, shape.draws) if shape.sampling == "stratified" else None
+        numbers = level.numbers * distinct + draw + 1
+        return self._step(level.states, level.paths, actions, numbers, stratum)
 
-    def _step(self, states: State, paths: Paths, numbers: Array, actions: Actions) -> Level:
+    def _step(
+        self, states: State, paths: Paths, actions: Actions, numbers: Array, stratum: Stratum
+    ) -> Level:
         def step() -> tuple[State, Paths]:
             streams = self.streams and self.streams.fork(numbers)
+            if streams is not None and stratum is not None:
+                streams = streams.within(*stratum)
             outcome = self.simulator.step(streams, states, actions)
             return outcome.states, paths.extended(actions, outcome, self.discount)
 
-        return merge_axes(Level(*separately(step), numbers), 2)
+        by_child = jnp.repeat(numbers, len(actions) // len(numbers), 0)
+        return merge_axes(Level(*separately(step), by_child), 2)
 
 
 def _with_axis(tree: Any) -> Any:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from mqjax._xla.draws import Stream
 from mqjax.envs.base import Environment, State, if_random
 from mqjax.lookahead import beam, depth_first, tree
-from mqjax.lookahead.nodes import ActionValues, Level, Trees
+from mqjax.lookahead.nodes import ActionValues, Level, Stratum, Trees
 from mqjax.lookahead.paths import Targets
 from mqjax.lookahead.shape import Lookahead
 from mqjax.lookahead.simulators import OfEnvironment
@@ -37,8 +37,9 @@ def targets_in(
     states: State,
     actions: Int[Array, " roots"],
     max_leaves: int,
+    stratum: Stratum = None,
 ) -> Float[Array, " roots"]:
     """`targets`, for an environment and any q."""
     trees = Trees(lookahead.shape(env), OfEnvironment(env), if_random(env, streams), discount)
-    first = trees.first_level(states, actions)
+    first = trees.first_level(states, actions, stratum)
     return targets(trees, first, partial(values_in, env, q), max_leaves).values

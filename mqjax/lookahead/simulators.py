@@ -1,14 +1,16 @@
 """What takes the steps of a tree: an environment, or a learned model."""
 
-from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from mqjax._xla.arrays import where
+from mqjax._xla.arrays import merge_axes, where
 from mqjax._xla.draws import Stream
-from mqjax.envs.base import Environment, State, simulate
+from mqjax.envs.base import Environment, State, legal_in, may_hang, simulate
+from mqjax.envs.episodes import legal_over
+from mqjax.envs.reading import has_masks
 
 Actions = Int[Array, "children #parents roots"]
 
@@ -20,6 +22,7 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array  # a flag, or a learned model's probability
     known: Bool[Array, "..."] | None = None  # false where a learned model has never seen the pair
+    legal: Bool[Array, "... A"] | None = None  # in the new states, if some actions are not
 
 
 class Simulator(Protocol):
@@ -27,26 +30,44 @@ class Simulator(Protocol):
     def has_gaps(self) -> bool:
         """Whether it may say that it does not know a pair. It then leaves the state as it was."""
 
-    def step(self, streams: Stream | None, states: State, actions: Actions) -> Outcome: ...
+    def legal(self, states: State, batch: tuple[int, ...]) -> Bool[Array, "*batch A"] | None:
+        """In states that no step led to. None if all actions are, or if it cannot tell."""
+
+    def step(self, streams: Stream | None, states: State, actions: Actions) -> Outcome:
+        """If there are fewer streams than children, neighbouring children share one."""
 
 
 class OfEnvironment(NamedTuple):
     env: Environment
-    # The state in which an episode ends may be NaN. No value reads it, but a gradient would, so
-    # for those the last live state is kept in its place.
+    # The state after an episode's end, or after an illegal action, may be NaN. No value reads it,
+    # but a gradient would, so for those a sound state is kept in its place.
     is_differentiated: bool = False
 
     @property
     def has_gaps(self) -> bool:
         return False
 
+    def legal(self, states: State, batch: tuple[int, ...]) -> Bool[Array, "*batch A"] | None:
+        return legal_over(self.env, states, batch)
+
     def step(self, streams: Stream | None, states: State, actions: Actions) -> Outcome:
         shared = actions.shape[1] == 1
-        for_roots = jax.vmap(partial(simulate, self.env))
-        for_parents = jax.vmap(for_roots, (0, 0, None if shared else 0))
-        # Children share their parent's state, so what no action changes is computed once.
-        for_children = jax.vmap(for_parents, (0, None, 0))
-        after, reward, ended = for_children(streams, states, actions[:, 0] if shared else actions)
+        step: Any = jax.vmap(jax.vmap(self._one), (0, 0, None if shared else 0))
+        actions = actions[:, 0] if shared else actions
+        # Children share their parent's state, so what no action changes is computed once. So are
+        # the random numbers of those that share a stream.
+        if streams is None or len(streams.first) == len(actions):
+            return jax.vmap(step, (0, None, 0))(streams, states, actions)
+        by_stream = actions.reshape(len(streams.first), -1, *actions.shape[1:])
+        step = jax.vmap(jax.vmap(step, (None, None, 0)), (0, None, 0))
+        return merge_axes(step(streams, states, by_stream), 2)
+
+    def _one(self, stream: Stream | None, state: State, action: Array) -> Outcome:
+        env = self.env
+        if has_masks(env) and (self.is_differentiated or may_hang(env)):
+            legal = legal_in(env, state)
+            action = jnp.where(legal[action], action, legal.argmax().astype(action.dtype))
+        after, reward, ended = simulate(env, stream, state, action)
         if self.is_differentiated:
-            after = where(~ended, after, jax.tree.map(lambda x: x[None], states))
-        return Outcome(after, reward, ended)
+            after = where(ended, state, after)
+        return Outcome(after, reward, ended, legal=legal_in(env, after) if has_masks(env) else None)

@@ -21,11 +21,11 @@ from mqjax._xla.draws import Stream, as_key
 from mqjax._xla.hints import separately
 from mqjax._xla.layout import Layout
 from mqjax._xla.packed import Packed
+from mqjax.envs.adapters.gymnax import as_environment, as_states
 from mqjax.envs.base import (
     Environment,
     Observation,
     State,
-    check_interface,
     check_pairs,
     check_states,
     widened,
@@ -49,17 +49,18 @@ def build_target(
     discount: ArrayLike,
     beam: int | None = None,
     estimator: str = "mean",
+    sampling: str = "independent",
 ) -> Float[Array, ""]:
     """One draw of τ_n(state, action). No gradient flows through it.
 
     The root is simulated once. Below it, each of the `depth - 1` levels tries every action
-    `breadth` times with independent draws, and keeps the best mean; q values the leaves. A
-    branch that terminates is worth its rewards alone. Depth 1 is the target of Q-learning.
+    `breadth` times, and keeps the best mean; q values the leaves. A branch that terminates is
+    worth its rewards alone, and an illegal action −∞. Depth 1 is the target of Q-learning.
 
-    `state` is the simulator's own, as `env.reset` and `env.step` return it. For `beam` and
-    `estimator`, see `Lookahead`.
+    `state` is the simulator's own, as `env.reset` and `env.step` return it. For `beam`,
+    `estimator` and `sampling`, see `Lookahead`.
     """
-    lookahead = Lookahead(depth, breadth, beam, estimator)
+    lookahead = Lookahead(depth, breadth, beam, estimator, sampling)
     return _checked(
         Request(key, env, q, state, action, lookahead, discount), batch_axes=0
     ).targets()
@@ -77,12 +78,13 @@ def build_targets(
     discount: ArrayLike,
     beam: int | None = None,
     estimator: str = "mean",
+    sampling: str = "independent",
 ) -> Float[Array, " roots"]:
     """`build_target` for a leading axis of pairs, in chunks that bound memory, on all cores.
 
     Pair i draws as `build_target` would with `jax.random.fold_in(key, i)`.
     """
-    lookahead = Lookahead(depth, breadth, beam, estimator)
+    lookahead = Lookahead(depth, breadth, beam, estimator, sampling)
     return _checked(
         Request(key, env, q, states, actions, lookahead, discount), batch_axes=1
     ).targets()
@@ -125,7 +127,7 @@ class Request(NamedTuple):
 
 def _checked(request: Request, batch_axes: int) -> Request:
     key, env, q, states, actions, lookahead, discount, _ = request
-    check_interface(env)
+    env = as_environment(env)
     lookahead.check_size(env)
     discount = checks.scalar("discount", discount, "[0, 1]", "Use one such as 0.99.")
     key, states, actions = as_key(key), checks.as_arrays(states), checks.as_arrays(actions)
@@ -134,6 +136,7 @@ def _checked(request: Request, batch_axes: int) -> Request:
             f"action has shape {list(jnp.shape(actions))}. Give build_target one action, "
             "and build_targets a vector of them."
         )
+    states = as_states(env, states, actions.shape)
     check_pairs(env, states, actions)
     refuse_unsound(env, looks_ahead=lookahead.depth > 1)
     if needs_capture(q):

@@ -8,11 +8,15 @@ import abc
 from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from mqjax._util.refusal import Refusal
+from mqjax._util.trees import changed
 from mqjax._xla.draws import Stream
+from mqjax.envs.adapters.gymnax import as_environment
 from mqjax.envs.base import Environment, Observation
 from mqjax.envs.experience import Experience
 from mqjax.lookahead.simulators import Outcome
@@ -28,6 +32,7 @@ ERRORS = "model_error", "model_reward_error", "model_termination_error"
 class Model(eqx.Module):
     num_actions: int = eqx.field(static=True)
     deterministic: bool = eqx.field(static=True)
+    has_masks: bool = eqx.field(static=True)  # whether it learns which actions are legal
     logs: Logged | None
 
     has_gaps: ClassVar[bool] = False  # whether it can say that it has never seen a pair
@@ -35,8 +40,12 @@ class Model(eqx.Module):
 
     def with_logs(self, env: Environment, logs: Logged) -> Self:
         """This model, to be fitted to `logs` before training begins."""
-        logs.check_fits(env)
-        return eqx.tree_at(lambda model: model.logs, self, logs, is_leaf=lambda x: x is None)
+        logs.check_fits(as_environment(env))
+        return changed(self, logs=logs, has_masks=logs.experience.legal is not None)
+
+    def with_sampling(self, sampling: str) -> Self:
+        """This model, for trees with such draws."""
+        return self
 
     @abc.abstractmethod
     def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Fit: ...
@@ -85,6 +94,11 @@ class OfModel(NamedTuple):
     def has_gaps(self) -> bool:
         return self.model.has_gaps
 
+    def legal(self, states: Observation, batch: tuple[int, ...]) -> None:
+        """Its roots are real steps, which come with their own masks."""
+
     def step(self, streams: Stream | None, states: Observation, actions: Array) -> Outcome:
         assert streams is not None
+        sharing = len(actions) // len(streams.first)
+        streams = jax.tree.map(lambda word: jnp.repeat(word, sharing, 0), streams)
         return self.model.step(self.fit, streams, states, actions)

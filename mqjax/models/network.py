@@ -1,5 +1,6 @@
 """The model of a continuous problem: a small network for the change, the reward and the end."""
 
+import math
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
@@ -16,8 +17,10 @@ from mqjax._util.refusal import Refusal
 from mqjax._xla.arrays import cast, over_lanes, repeat
 from mqjax._xla.draws import Stream
 from mqjax._xla.products import written_out
+from mqjax.envs.adapters.gymnax import as_environment
 from mqjax.envs.base import Environment, first_state
 from mqjax.envs.experience import Experience
+from mqjax.envs.reading import has_masks
 from mqjax.lookahead.simulators import Outcome
 from mqjax.models.base import Model, Steps
 from mqjax.q.mlp import MLP
@@ -40,7 +43,8 @@ class NetworkFit(NamedTuple):
 class Network(Model):
     """It predicts the mean next observation and reward, and the chance of termination.
 
-    So its trees are deterministic, and that chance discounts whatever lies beyond a step.
+    So its trees are deterministic, and that chance discounts whatever lies beyond a step. Where
+    some actions are illegal, it also predicts which: those that it thinks likely to be.
 
     Args:
         model_units: in each of two hidden layers.
@@ -62,6 +66,7 @@ class Network(Model):
         model_rate: float = 0.003,
         model_updates: int = 10_000,
     ) -> None:
+        env = as_environment(env)
         if not isinstance(observation := first_state(env)[1], jax.ShapeDtypeStruct):
             raise Refusal("model='learned' needs each observation as one array. Stack its parts.")
         self.num_actions, self.deterministic, self.observed = (
@@ -69,7 +74,7 @@ class Network(Model):
             True,
             observation.shape,
         )
-        self.logs = None
+        self.logs, self.has_masks = None, has_masks(env)
         self.units = checks.count("model_units", model_units, "Use 64, say.", most=2048)
         self.rate = float(checks.scalar("model_rate", model_rate, "(0, inf)", "Use 0.003, say."))
         self.updates = checks.count("model_updates", model_updates, "Use 10000, say.", most=10**7)
@@ -79,7 +84,7 @@ class Network(Model):
             network = cast(MLP(key, self._sizes), dtype)
             # Until it has learned something, it predicts the mean.
             network = eqx.tree_at(lambda mlp: mlp.layers[-1][0], network, replace_fn=jnp.zeros_like)
-            statistics = jnp.zeros(2 * self._sizes[-1] - 3, dtype)
+            statistics = jnp.zeros(2 * self._numbers + 1, dtype)
             moments = self._optimizer(None).init(network)
             return NetworkFit(network, moments, jnp.zeros((), dtype), statistics, statistics)
 
@@ -118,13 +123,12 @@ class Network(Model):
             jnp.broadcast_to(actions, nodes).reshape(-1, lanes),
         )
         predicted = over_lanes(self._predict, fit, pairs)
-        after, reward, ends = (x.reshape(*nodes, *x.shape[2:]) for x in predicted)
-        return Outcome(after, reward, ends)
+        return jax.tree.map(lambda x: x.reshape(*nodes, *x.shape[2:]), predicted)
 
     def errors(self, fit: NetworkFit, unseen: Steps) -> Float[Array, "3 steps lanes"]:
         real, actions = unseen
-        after, reward, ends = over_lanes(self._predict, fit, (real.observation, actions))
-        changes = slice(self._sizes[-1] - 2, -1)
+        after, reward, ends, *_ = over_lanes(self._predict, fit, (real.observation, actions))
+        changes = slice(self._numbers, -1)
         usual = jnp.sqrt(fit.variance + fit.mean**2)[:, changes]
         misses = abs(after - real.after).reshape(*actions.shape, -1) / jnp.where(
             usual > 0, usual, 1
@@ -142,9 +146,14 @@ class Network(Model):
         return 4 * weights, weights
 
     @property
+    def _numbers(self) -> int:
+        """In an observation."""
+        return math.prod(self.observed)
+
+    @property
     def _sizes(self) -> tuple[int, ...]:
-        numbers = jax.ShapeDtypeStruct(self.observed, float).size
-        return numbers + self.num_actions, self.units, self.units, numbers + 2
+        outputs = self._numbers + 2 + self.has_masks * self.num_actions
+        return self._numbers + self.num_actions, self.units, self.units, outputs
 
     def _optimizer(self, steps: int | None) -> Any:
         """A fit to logs has an end, so its rate can fall to nothing."""
@@ -154,26 +163,35 @@ class Network(Model):
         return optax.adam(falling)
 
     def _outputs(self, network: MLP, fit: NetworkFit, observations: Array, actions: Array) -> Array:
-        """The change and the reward, both in standard units, and the logit of termination."""
+        """The change and the reward in standard units, and the logits of the end and the mask."""
         flat = observations.reshape(len(actions), -1)
         inputs = _standard(flat, fit, slice(flat.shape[1]))
         taken = jax.nn.one_hot(actions, self.num_actions, dtype=inputs.dtype)
         return jax.vmap(network)(jnp.concatenate([inputs, taken], 1))
 
-    def _predict(self, fit: NetworkFit, pairs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        outputs = written_out(self._outputs, fit.network, fit, *pairs)
-        own = slice(self._sizes[-1] - 2, None)
-        values = fit.mean[own] + jnp.sqrt(fit.variance[own]) * outputs[:, :-1]
-        after = pairs[0] + values[:, :-1].reshape(pairs[0].shape)
-        return after, values[:, -1], lax.logistic(outputs[:, -1])
+    def _predict(self, fit: NetworkFit, pairs: tuple[Array, Array]) -> Outcome:
+        outputs, own = written_out(self._outputs, fit.network, fit, *pairs), self._numbers
+        standard, ends, logits = jnp.split(outputs, [own + 1, own + 2], 1)
+        values = fit.mean[own:] + jnp.sqrt(fit.variance[own:]) * standard
+        after, legal = pairs[0] + values[:, :-1].reshape(pairs[0].shape), None
+        if self.has_masks:  # if none seems legal, the likeliest is
+            legal = logits >= jnp.minimum(logits.max(1, keepdims=True), 0)
+        return Outcome(after, values[:, -1], lax.logistic(ends[:, 0]), legal=legal)
 
     def _loss(self, network: MLP, fit: NetworkFit, batch: Steps) -> Float[Array, ""]:
-        (real, actions), own = batch, slice(self._sizes[-1] - 2, None)
+        (real, actions), own = batch, self._numbers
         outputs = self._outputs(network, fit, real.observation, actions)
-        misses = outputs[:, :-1] - _standard(_columns(real)[:, own], fit, own)
-        surprise = jax.nn.softplus(jnp.where(real.terminated, -1, 1) * outputs[:, -1])
-        changes = jnp.where(real.terminated, 0, jnp.square(misses[:, :-1]).sum(1))
-        return jnp.mean(changes + jnp.square(misses[:, -1]) + surprise)
+        standard, ends, logits = jnp.split(outputs, [own + 1, own + 2], 1)
+        misses = standard - _standard(_columns(real)[:, own:], fit, slice(own, None))
+        beyond = jnp.square(misses[:, :-1]).sum(1)
+        if real.legal is not None:
+            beyond += _surprise(logits, real.legal).sum(1)
+        certain = jnp.square(misses[:, -1]) + _surprise(ends[:, 0], real.terminated)
+        return jnp.mean(jnp.where(real.terminated, 0, beyond) + certain)
+
+
+def _surprise(logits: Array, happened: Array) -> Array:
+    return jax.nn.softplus(jnp.where(happened, -1, 1) * logits)
 
 
 def _columns(real: Experience) -> Float[Array, "*batch columns"]:

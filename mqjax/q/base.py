@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from mqjax._util import checks
 from mqjax._util.overrides import outranks
 from mqjax._util.refusal import Refusal
+from mqjax._util.trees import changed
 from mqjax._xla import reach, traces
 from mqjax._xla.draws import Stream
 from mqjax._xla.packed import Packed
@@ -83,7 +84,7 @@ class TrainableQ(eqx.Module):
         """This q with other weights, such as those from `load_weights`."""
 
     def with_bound(self, bound: Any) -> Self:
-        return eqx.tree_at(lambda q: q.bound, self, bound, is_leaf=lambda x: x is None)
+        return changed(self, bound=bound)
 
     def __call__(self, observation: Observation) -> Float[Array, "*runs A"]:
         observation = checks.as_arrays(observation)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from mqjax._util import checks
 from mqjax._xla import reach
-from mqjax._xla.arrays import over
+from mqjax._xla.arrays import FEW_ROWS, over
 from mqjax._xla.hints import separately
 from mqjax._xla.packed import Packed
 from mqjax._xla.tracing import is_tracing
@@ -28,6 +28,8 @@ def values_in(
         unpack = q.batched.unpack
         unpacked = over(batch, lambda state: unpack(env.observe(state)), states)
         return separately(q.values_of, unpacked)
+    if env.num_actions > FEW_ROWS:
+        return jnp.moveaxis(over(batch, lambda s: jnp.asarray(q(env.observe(s))), states), -1, 0)
     return jnp.stack(over(batch, lambda state: list(jnp.asarray(q(env.observe(state)))), states))
 
 

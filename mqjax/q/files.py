@@ -1,6 +1,5 @@
 """A q in a file: safetensors with a JSON description, and never any code."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import numpy as np
 from mqjax._util import checks, storage
 from mqjax._util.refusal import Refusal
 from mqjax._util.storage import Arrays, Header
+from mqjax._util.trees import changed
 from mqjax._xla.named_arrays import arrays_of, with_arrays
 from mqjax._xla.packed import Packed
 from mqjax.features import Fourier, Gaussian, Polynomial, Table, Tabular
@@ -154,14 +154,13 @@ def _close(first: np.ndarray, second: np.ndarray) -> bool:
 def _with_odd_tiles(tree: Any) -> Any:
     """Give each `Tile` with the default displacement the one that format 1 stands for."""
 
-    def changed(node: Any) -> Any:
+    def with_odd(node: Any) -> Any:
         if isinstance(node, Packed):
             return Packed.of(_with_odd_tiles(node.unpacked()))
         if isinstance(node, Tile):
             dimensions = len(node.low)
             if node.displacement == coprime_displacement(dimensions, node.tilings):
-                node = copy.copy(node)  # a subclass may have any constructor
-                object.__setattr__(node, "displacement", odd_displacement(dimensions))
+                return changed(node, displacement=odd_displacement(dimensions))
         return node
 
-    return jax.tree.map(changed, tree, is_leaf=lambda x: isinstance(x, Packed | Tile))
+    return jax.tree.map(with_odd, tree, is_leaf=lambda x: isinstance(x, Packed | Tile))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from mqjax._util import checks
 from mqjax._util.overrides import outranks
 from mqjax._util.refusal import Refusal
+from mqjax._util.trees import changed
 from mqjax._xla.draws import Stream
 from mqjax._xla.packed import Packed
 from mqjax.envs.base import Environment, Observation, count_observations, first_state
@@ -64,7 +65,7 @@ class LinearQ(TrainableQ):
         return self.features.num_actions is not None
 
     def with_parameters(self, parameters: Any) -> Self:
-        return eqx.tree_at(lambda q: q.weights, self, parameters, is_leaf=lambda x: x is None)
+        return changed(self, weights=parameters)
 
     def with_weights(self, weights: Any) -> Self:
         weights = checks.as_arrays(weights)

@@ -15,10 +15,12 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
+from mqjax._util.trees import changed
 from mqjax._xla.arrays import as_jax, pick
 from mqjax._xla.draws import Stream
 from mqjax._xla.hints import separately
 from mqjax._xla.packed import Packed
+from mqjax.envs.adapters.gymnax import as_environment
 from mqjax.envs.base import Environment, Observation
 from mqjax.features.batched.base import Actions, Amounts, Code, PerPair, per_action
 from mqjax.q.base import Adder, LaneWeights, TrainableQ, in_lanes
@@ -76,7 +78,9 @@ class NetworkQ(TrainableQ):
         high: Any = None,
     ) -> "NetworkQ":
         """A ReLU network. Inputs are scaled from `low` and `high` to [-1, 1], if given."""
-        return cls.random(MakeMLP.suiting(env, hidden_units, hidden_layers, low, high))
+        return cls.random(
+            MakeMLP.suiting(as_environment(env), hidden_units, hidden_layers, low, high)
+        )
 
     @property
     def network(self) -> PyTree:
@@ -99,9 +103,7 @@ class NetworkQ(TrainableQ):
 
     def with_parameters(self, parameters: PyTree) -> Self:
         """Training goes on from these, and no longer draws others."""
-        q = eqx.tree_at(lambda q: q.parameters, self, parameters, is_leaf=lambda x: x is None)
-        object.__setattr__(q, "make", None)  # `tree_at` reaches no static field
-        return q
+        return changed(self, parameters=parameters, make=None)
 
     def with_weights(self, weights: Any) -> Self:
         weights = checks.as_arrays(weights)

@@ -66,6 +66,13 @@ class TruncatedTarget(TargetNetwork):
                 f"rule={settings['rule']!r} needs clip, since the rewards of "
                 f"{settings['problem']} are not known. Use max |r| / (1 − γ)."
             )
+        if settings["discount"] == 1:
+            if None in (settings["clip"], settings["target_period"]):
+                raise Refusal(
+                    f"rule={settings['rule']!r} has no default clip and target_period at "
+                    "discount=1. Give both: the largest return, and the steps of one fit."
+                )
+            return {}
         horizon = 1 / (1 - settings["discount"])
         return {
             "clip": (reward or 1) * horizon,  # without rewards, 0 would give the answer away

@@ -1,6 +1,7 @@
 """Pairs that do not depend on the learner. The simulator takes each one's step afresh."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,13 +13,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import devices
+from mqjax._xla.arrays import as_jax
 from mqjax._xla.categorical import Categorical
 from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream, below
 from mqjax._xla.packed import Packed
-from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state
+from mqjax._xla.tracing import is_tracing
+from mqjax.envs.adapters.gymnax import as_environment
+from mqjax.envs.base import Environment, State, check_pairs, check_states, first_state, legal_in
 from mqjax.envs.episodes import episode_limit
-from mqjax.envs.reading import Reading, read
+from mqjax.envs.reading import Reading, has_masks, read
 from mqjax.sources.base import Bits, Context, Fixed, Pairs
 from mqjax.sources.replay import Replay, ReplayState, checked_size
 
@@ -83,6 +87,7 @@ class Buffer(Fixed):
     @classmethod
     def from_columns(cls, env: Environment, states: Any, actions: Any) -> "Buffer":
         """States as a table [pairs, numbers], whose columns are the fields of a state in order."""
+        env = as_environment(env)
         table = checks.finite_array("states", states)
         actions = checks.whole_numbers("actions", checks.finite_array("actions", actions))
         fields, structure = jax.tree.flatten_with_path(first_state(env)[0])
@@ -110,6 +115,7 @@ class Buffer(Fixed):
         cls, key: PRNGKeyArray, env: Environment, size: int, time_limit: int | None = None
     ) -> "Buffer":
         """The first `size` pairs that a uniformly random policy visits."""
+        env = as_environment(env)
         source = Replay(checked_size(size, MAX_COLLECTED), epsilon=_always)
         limit = episode_limit(env, time_limit)
         # The same pairs, whichever mode the caller is in.
@@ -120,10 +126,23 @@ class Buffer(Fixed):
     def check_fits(self, env: Environment) -> None:
         check_pairs(env, self.states, self.actions)
         check_states("states", env, self.states, self.actions.shape)
+        if has_masks(env) and not is_tracing():
+            legal = _legal_pairs(env, self.states, self.actions, read(env))
+            for row in np.flatnonzero(~np.asarray(legal))[:1]:
+                raise Refusal(
+                    f"actions[{row}] is {self.actions[row]}, which is illegal in its state. "
+                    "Leave such pairs out."
+                )
 
     def sample(self, bits: Bits) -> Pairs:
         rows = below(bits, len(self.actions))
         return jax.tree.map(lambda x: jnp.asarray(x)[rows], (self.states, self.actions))
+
+
+@Compiled
+def _legal_pairs(env: Environment, states: State, actions: Array, reading: Reading | None) -> Array:
+    legal = jax.vmap(partial(legal_in, env))(as_jax(states))
+    return legal[jnp.arange(len(actions)), actions] | ~legal.any(1)
 
 
 @Compiled

@@ -8,20 +8,31 @@ import numpy as np
 from jaxtyping import Int
 
 from mqjax._util import checks
+from mqjax._util.refusal import Refusal
 from mqjax._xla.draws import below
 from mqjax.envs.base import Environment, count_observations, first_state
 from mqjax.envs.experience import Experience, Unsimulated
+from mqjax.envs.reading import has_masks
 from mqjax.sources.base import Bits, Context, Fixed, Pairs
 
 
 class Logged(Fixed):
-    """Uniform draws from real transitions, one per row. `terminals` never marks a time limit."""
+    """Uniform draws from real transitions, one per row. `terminals` never marks a time limit.
+
+    `next_legal_actions` is [N, A]: the actions that may be taken after each step.
+    """
 
     experience: Experience
     actions: Int[np.ndarray, " rows"]
 
     def __init__(
-        self, observations: Any, actions: Any, rewards: Any, next_observations: Any, terminals: Any
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminals: Any,
+        next_legal_actions: Any = None,
     ) -> None:
         self.actions = checks.whole_numbers("actions", _column("actions", actions))
         rows = self.actions.shape
@@ -35,14 +46,22 @@ class Logged(Fixed):
         checks.shape("observations", before, ND=rows + before.shape[1:])
         after = checks.numbers_in("next_observations", next_observations)
         checks.shape("next_observations", after, ND=before.shape)
-        ended = terminals > 0
+        ended, legal = terminals > 0, next_legal_actions
+        if legal is not None:
+            legal = checks.numbers_in("next_legal_actions", legal)
+            wanted = (*rows, max([*legal.shape[1:2], int(self.actions.max()) + 1]))
+            checks.shape("next_legal_actions", legal, NA=wanted)
+            legal = checks.flags(
+                "next_legal_actions", np.where(ended[:, None], 0, legal), NA=wanted
+            )
+            ended |= ~legal.any(1)
         # What follows an end is never read. Loggers put NaN there, or the next episode's start.
         after = np.where(np.expand_dims(ended, tuple(range(1, after.ndim))), before, after)
         after = checks.finite_array("next_observations", after)
         if before.ndim == 1 and np.asarray(observations).dtype.kind in "iu":
             before = checks.whole_numbers("observations", before)
             after = checks.whole_numbers("next_observations", after)
-        self.experience = Experience(before, rewards, after, ended)
+        self.experience = Experience(before, rewards, after, ended, legal)
 
     @property
     def logs(self) -> "Logged":
@@ -53,8 +72,9 @@ class Logged(Fixed):
 
     def environment(self) -> Unsimulated:
         """What the logs show of their environment, for an experiment that has no other."""
-        before, _, after, _ = self.experience
-        seen, actions = np.concatenate([before, after]), int(self.actions.max()) + 1
+        before, _, after, _, legal = self.experience
+        seen = np.concatenate([before, after])
+        actions = int(self.actions.max()) + 1 if legal is None else legal.shape[1]
         if seen.dtype.kind == "i":
             return Unsimulated(seen[0], actions, int(seen.max()) + 1, None, None)
         if seen.ndim != 2:
@@ -64,8 +84,15 @@ class Logged(Fixed):
         return Unsimulated(seen[0], actions, None, tuple(low.tolist()), tuple(high.tolist()))
 
     def check_fits(self, env: Environment) -> None:
-        before, _, after, _ = self.experience
+        before, _, after, _, legal = self.experience
         checks.indices("actions", self.actions, env.num_actions)
+        if legal is not None:
+            checks.shape("next_legal_actions", legal, NA=(len(self.actions), env.num_actions))
+        elif has_masks(env):
+            raise Refusal(
+                f"the logs have no next_legal_actions, but {type(env).__name__} has illegal "
+                "actions, which would enter every max. Log the mask [N, A] after each step."
+            )
         shape = getattr(first_state(env)[1], "shape", ())
         checks.shape("observations", before, ND=self.actions.shape + shape)
         if (count := count_observations(env)) is not None:

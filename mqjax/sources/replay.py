@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from mqjax._util import checks
 from mqjax._xla.arrays import Slices
 from mqjax._xla.draws import Stream, below
-from mqjax.envs.episodes import ActingDraws, Actors, reset
+from mqjax.envs.episodes import ActingDraws, Actors, random_actions, reset
 from mqjax.envs.experience import record, try_out
 from mqjax.sources.base import BLOCK, Bits, Context, Episodes, Pairs, Policy, Pool, Source
 from mqjax.sources.exploration import Schedule, as_schedule, by_lane
@@ -71,7 +71,7 @@ class Replay(Source):
             streams.fork(jnp.arange(1 + context.block)[:, None]),
         )
         starts = reset(env, forks.fork(0), dtype)
-        actions = below(forks.fork(1).first, env.num_actions)
+        actions = random_actions(env, starts, forks.fork(1).first)
         # The actor takes the first start, and the others fill the first block.
         noise, states, actions = jax.tree.map(lambda x: x[1:], (forks.fork(2), starts, actions))
         kept = try_out(env, noise, states, actions, dtype) if context.has_model else states

@@ -12,11 +12,13 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._util.spelling import choice
 from mqjax.envs import FiniteMDP
-from mqjax.envs.base import Environment, check_interface, replaces_step
+from mqjax.envs.adapters.gymnax import as_environment
+from mqjax.envs.base import Environment, replaces_step
 from mqjax.envs.check import refuse_unsound
 from mqjax.envs.episodes import episode_limit, required_limit
 from mqjax.envs.experience import Unsimulated
 from mqjax.envs.precision import for_present_mode
+from mqjax.envs.reading import has_masks, traced
 from mqjax.lookahead.shape import Lookahead, Shape
 from mqjax.models import Model
 from mqjax.q.base import TrainableQ
@@ -40,11 +42,27 @@ def check_discount(discount: ArrayLike, dtype: str = "float64") -> Float[Array, 
     return checked
 
 
-def check_every_action(actions: Any, env: Environment, q: TrainableQ) -> None:
+def check_episodes_end(env: Environment, logs: Any) -> None:
+    """Without a discount, values are finite only if they do. A time limit is not an end."""
+    if isinstance(env, FiniteMDP):
+        return env.check_undiscounted()
+    if logs is None:
+        may_end = not traced(env).never_ends
+    else:
+        may_end = checks.is_traced(logs) or logs.experience.terminated.any()
+    if not may_end:
+        raise Refusal(
+            "discount=1 needs episodes that end, and these never terminate: a time limit does not "
+            "count. Use a discount below 1, such as 0.99."
+        )
+
+
+def check_every_action(actions: Any, env: Environment, q: TrainableQ, legal: Any = None) -> None:
     """An action that data never shows is never trained, and yet takes part in every max."""
     if checks.is_traced(actions) or q.generalises_over_actions:
         return
-    if len(missing := np.setdiff1d(np.arange(env.num_actions), actions)):
+    possible = np.arange(env.num_actions) if legal is None else np.flatnonzero(legal.any(0))
+    if len(missing := np.setdiff1d(possible, actions)):
         raise Refusal(
             f"actions never holds {missing[0]}, so that action would keep its initial q and could "
             f"win every max. Number the actions from 0, and give data for each of the "
@@ -100,7 +118,7 @@ class Experiment(eqx.Module):
         time_limit: int | None = None,
         eval_episodes: int = 0,
     ) -> None:
-        check_interface(env)
+        env = as_environment(env)
         self.dtype = choice("dtype", getattr(dtype, "__name__", dtype), ("float32", "float64"))
         with jax.enable_x64(self.dtype == "float64"):
             self.env = env = for_present_mode(env)
@@ -112,6 +130,7 @@ class Experiment(eqx.Module):
         self.model = model and checks.instance("model", model, Model, "one from mq.models")
         if model is not None and model.logs is None and source.logs is not None:
             self.model = model.with_logs(env, source.logs)
+        self.model = self.model and self.model.with_sampling(lookahead.sampling)
         self.steps = check_steps(steps)
         self.batch_size = checks.count("batch_size", batch_size, "Use 1, say.", most=MAX_BATCH)
         block = source.default_block if block is None else block
@@ -120,7 +139,8 @@ class Experiment(eqx.Module):
         self.discount = check_discount(discount, self.dtype)
         fix = "Use 10, say, or 0 for none."
         self.eval_episodes = checks.count("eval_episodes", eval_episodes, fix, least=0, most=4096)
-        self.time_limit = (required_limit if eval_episodes else episode_limit)(env, time_limit)
+        limit = (required_limit if eval_episodes else episode_limit)(env, time_limit)
+        self.time_limit = None if checks.is_traced(limit) else limit  # see `context`
 
         self._check_combination()
         refuse_unsound(env, looks_ahead=self.model is None and self.lookahead.depth > 1)
@@ -128,7 +148,7 @@ class Experiment(eqx.Module):
         for part in filter(None, (self.q, self.source, self.model)):
             part.check_fits(env)
         if source.logs is not None:
-            check_every_action(source.logs.actions, env, q)
+            check_every_action(source.logs.actions, env, q, source.logs.experience.legal)
         if rule.bound is not None or q.bound is not None:
             self.q = q.with_bound(rule.bound)
 
@@ -150,15 +170,20 @@ class Experiment(eqx.Module):
                 f"depth={self.lookahead.depth} needs a model, since logs hold no states that a "
                 "simulator could go on from. Use model='learned', or depth=1."
             )
+        if self.model and not logged and self.model.has_masks != has_masks(self.env):
+            raise Refusal(
+                "only one of the model and the environment knows of illegal actions. Make the "
+                "model from this environment, and from logs that agree with it."
+            )
+        if not checks.is_traced(self.discount, self.env) and self.discount == 1:
+            check_episodes_end(self.env, self.source.logs)
         if isinstance(self.env, Unsimulated) and (not logged or self.eval_episodes):
             self.env.refuse()
 
     @property
     def context(self) -> Context:
-        has_model = self.model is not None
-        return Context(
-            self.env, self.block, self.batch_size, self.dtype, self.time_limit, has_model
-        )
+        has_model, limit = self.model is not None, episode_limit(self.env, self.time_limit)
+        return Context(self.env, self.block, self.batch_size, self.dtype, limit, has_model)
 
     @property
     def shape(self) -> Shape:

@@ -11,7 +11,7 @@ from mqjax._xla.arrays import largest, max_over_rows, total
 from mqjax._xla.draws import Stream
 from mqjax.envs import FiniteMDP
 from mqjax.envs.base import State
-from mqjax.envs.episodes import greedy_returns, required_limit
+from mqjax.envs.greedy_play import GreedyPlay
 from mqjax.features.batched.base import PerPair
 from mqjax.q.base import LaneWeights
 from mqjax.sources.base import Episodes
@@ -19,6 +19,7 @@ from mqjax.training.experiment import Experiment
 from mqjax.training.values import Valuer, action_values
 
 DIVERGED_AT = 1e6  # times the problem's scale
+_UNDISCOUNTED_HORIZON = 1000  # stands for 1 / (1 − γ) in that scale, where γ is 1
 
 PerLane = Float[Array, " lanes"]
 QTable = Float[Array, "A S lanes"]
@@ -66,17 +67,18 @@ def measure(
     """One row of metrics. Errors and norms are infinite, not NaN, so that no mean skips them."""
     row, peak = {"weight_norm": _norm(weights)}, totals.peak
     if isinstance(env := experiment.env, FiniteMDP) and optimal_q is not None:
-        (q, legal_q), live = _q_table(experiment, weights), ~jnp.asarray(env.terminal)[:, None]
+        (q, legal_q), live = _q_table(experiment, weights), _live_pairs(env)
         gaps = jnp.where(live, q - optimal_q, 0)
         row["q_error"] = _magnitude(gaps)
-        bias = gaps.sum((0, 1)) / (env.num_actions * live.sum()).astype(gaps.dtype)
+        bias = gaps.sum((0, 1)) / live.sum().astype(gaps.dtype)
         row["q_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
         peak = jnp.maximum(peak, _magnitude(legal_q))
     if experiment.source.plays:
         row["episode_return"] = totals.scores.total / totals.episodes.astype(experiment.dtype)
         row["episodes"] = totals.episodes
     # A reward r at every level gains r (1 − γⁿ) / (1 − γ), so this is about max |r| / (1 − γ).
-    earnable = totals.largest_return / (1 - experiment.discount**experiment.lookahead.depth)
+    share = 1 - experiment.discount**experiment.lookahead.depth
+    earnable = totals.largest_return / jnp.where(share > 0, share, 1 / _UNDISCOUNTED_HORIZON)
     scale = jnp.maximum(jnp.maximum(1, totals.initial), earnable)
     bounded = jnp.isfinite(_magnitude(weights)) & (peak <= DIVERGED_AT * scale)
     return row | {"diverged": totals.diverged | ~bounded}
@@ -88,20 +90,26 @@ def greedy_return(experiment: Experiment, weights: LaneWeights, streams: Stream)
     def values(states: State, _: Stream) -> Array:
         return action_values(experiment, weights, states, episodes.first.shape)
 
-    limit = required_limit(experiment.env, experiment.time_limit)
-    scores = greedy_returns(experiment.env, values, episodes, limit, experiment.dtype)
+    limit = experiment.context.time_limit
+    scores = GreedyPlay(experiment.env, values, episodes, limit, experiment.dtype).returns()
     return jnp.where(jnp.isfinite(_magnitude(weights)), scores.mean(0), jnp.nan)
 
 
+def _live_pairs(env: FiniteMDP) -> Bool[Array, "A S 1"]:
+    """The legal pairs of states that are not terminal."""
+    live = jnp.broadcast_to(~jnp.asarray(env.terminal), (env.num_actions, env.num_states))
+    return (live if env.legal is None else live & env.legal.T)[..., None]
+
+
 def _q_table(experiment: Experiment, weights: LaneWeights) -> tuple[QTable, QTable]:
-    """q in every state of a finite problem, 0 in the terminal ones; and the same, 0 if masked."""
+    """q of a finite problem's `_live_pairs`, else 0; and the same, 0 where a network masks it."""
     env = experiment.env
     assert isinstance(env, FiniteMDP)
     states = jnp.broadcast_to(
         jnp.arange(env.num_states)[:, None], (env.num_states, jax.tree.leaves(weights)[0].shape[-1])
     )
     q = action_values(experiment, weights, states, states.shape)
-    q = jnp.where(jnp.asarray(env.terminal)[:, None], 0, q)
+    q = jnp.where(_live_pairs(env), q, 0)
     masked = experiment.q.masked(weights, Valuer.of(experiment).encode(states, states.shape), q)
     return q, q if masked is None else jnp.where(masked, 0, q)
 

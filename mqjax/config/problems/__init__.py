@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from mqjax import envs
 from mqjax._util.parameters import read_table, table_text, typed_like
 from mqjax._util.refusal import Refusal
@@ -43,7 +45,11 @@ def _users(code: user_code.Plugin, parameters: dict[str, Any]) -> Problem:
     problem = made if isinstance(made, Problem) else Problem(made)
     env = problem.env
     if type(env) is tuple or hasattr(env, "step_env"):
-        env = envs.Gymnax(*env if type(env) is tuple else [env])
+        pair = env if type(env) is tuple else (env, env.default_params)
+        # As arrays, so that an axis of env_params compiles once.
+        fields = jax.tree.leaves_with_path(pair[1]) if parameters else []
+        real = [path[0].name for path, x in fields if len(path) == 1 and isinstance(x, float)]
+        env = envs.Gymnax(*pair, traced=real)
     check_interface(env)
     given = parse(Settings, by_name(problem.defaults) | {"problem": code.name})
     return dataclasses.replace(

@@ -12,6 +12,7 @@ from mqjax.sources import Logged
 
 LOGS = "observations", "actions", "rewards", "next_observations", "terminals"
 PAIRS = "states", "actions"
+_MASKS = "next_legal_actions"
 
 Contents = list[tuple[str, Callable[[], Any]]]  # a file's keys, each with a way to read its value
 
@@ -32,12 +33,13 @@ class Data:
                 f"it has no {' or '.join(missing)}. Give logged transitions the keys "
                 f"{', '.join(LOGS)}; or give a buffer just {' and '.join(PAIRS)}."
             )
-        if twice := [key for key in keys if spelt.count(key) > 1]:
+        if twice := [key for key in (*keys, _MASKS) if spelt.count(key) > 1]:
             raise Refusal(f"{twice[0]} is given twice. Keep one.")
         if keys is PAIRS:
             return cls({key: checks.finite_array(key, named[key]()) for key in keys}, None)
-        logs = Logged(*(named[key]() for key in keys))
-        return cls(logs.experience._asdict() | {"actions": logs.actions}, logs)
+        logs = Logged(**{key: named[key]() for key in (*keys, _MASKS) if key in named})
+        arrays = {key: x for key, x in logs.experience._asdict().items() if x is not None}
+        return cls(arrays | {"actions": logs.actions}, logs)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -23,6 +23,8 @@ from mqjax.envs.base import Observation, State, like
 # Catching warnings changes global state, and worker threads trace too.
 _ONE_AT_A_TIME = threading.RLock()
 
+Traced = dict[str, PyTree]
+
 
 class Observed(NamedTuple):
     """A gymnax state, with an observation that cannot be recomputed from it."""
@@ -31,15 +33,41 @@ class Observed(NamedTuple):
     observation: Observation
 
 
-class Adapted:
-    """What to adapt. Unlike gymnax's own objects it compares by value, so `jit` can cache it."""
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    shape: tuple[int, ...]
+    kind: str  # NumPy's letter
 
-    def __init__(self, env: Any, params: Any, grid: np.ndarray | None) -> None:
-        self.env, self.params, self.grid = copy.copy(env), params, grid
+    def example(self) -> jax.ShapeDtypeStruct:
+        """In the mode that JAX is in."""
+        dtype = {"b": bool, "i": int, "u": int}.get(self.kind, float)
+        return jax.ShapeDtypeStruct(self.shape, jnp.result_type(dtype))
+
+
+class Adapted:
+    """What to adapt. Unlike gymnax's own objects it compares by value, so `jit` can cache it.
+
+    The fields of `params` that are `traced` are arguments of the programs, and only their shapes
+    count here.
+    """
+
+    def __init__(
+        self, env: Any, params: Any, grid: np.ndarray | None, traced: dict[str, PyTree]
+    ) -> None:
+        self.env, self.grid = copy.copy(env), grid
+        self.params = dataclasses.replace(params, **dict.fromkeys(traced)) if traced else params
+        self.traced = jax.tree.map(lambda x: _Kind(x.shape, x.dtype.kind), traced)
         self._token = object()
         # The fields by name, since the parameters' class need not be a pytree.
-        parts = vars(env), vars(params), grid
-        self._identity = type(env), type(params), jax.tree.structure(parts), fingerprint(parts)
+        parts = vars(env), vars(self.params), grid
+        kinds = repr(self.traced)
+        self._identity = (
+            type(env),
+            type(params),
+            jax.tree.structure(parts),
+            fingerprint(parts),
+            kinds,
+        )
 
     def snapshot(self) -> Hashable:
         """Tracing is slow, so code that no snapshot covers is traced only once for each adapted."""
@@ -57,9 +85,12 @@ class Adapted:
 
 
 class Programs(NamedTuple):
+    """The last argument of each is the traced parameters, by name."""
+
     reset: Program
     step: Program
     observe: Program
+    ignores_key: bool  # whether the step does
 
 
 @lru_cache(256)
@@ -91,43 +122,49 @@ def canonical(tree: PyTree) -> PyTree:
 
 
 def _trace(adapted: Adapted) -> Programs:
-    env, params = _narrowed(adapted.env), _narrowed(adapted.params)
+    env, fixed = _narrowed(adapted.env), _narrowed(adapted.params)
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     action = jax.ShapeDtypeStruct((), jnp.result_type(int))
-    state = jax.eval_shape(lambda key: canonical(env.reset_env(key, params)[1]), key)
+    traced = jax.tree.map(_Kind.example, adapted.traced)
 
-    def advance(key: Array, state: State, action: Array) -> tuple[Any, ...]:
+    def params(traced: Traced) -> Any:
+        return dataclasses.replace(fixed, **traced) if traced else fixed
+
+    def advance(key: Array, state: State, action: Array, traced: Traced) -> tuple[Any, ...]:
         chosen = action if adapted.grid is None else jnp.asarray(adapted.grid, float)[action]
-        return env.step_env(key, state, chosen, params)[:4]
+        return env.step_env(key, state, chosen, params(traced))[:4]
 
-    def recompute(key: Array, state: State) -> Observation:
-        return env.observe(key, state, None, params)
+    def recompute(key: Array, state: State, traced: Traced) -> Observation:
+        return env.observe(key, state, None, params(traced))
 
-    def both_ways(key: Array, other: Array, state: State, action: Array) -> list[Any]:
-        seen, states = zip(env.reset_env(key, params), advance(key, state, action)[:2], strict=True)
-        return [seen, [recompute(other, state) for state in states]]
+    def both_ways(key: Array, other: Array, state: State, action: Array, traced: Traced) -> Any:
+        start, step = env.reset_env(key, params(traced)), advance(key, state, action, traced)
+        return (start[0], step[0]), [recompute(other, x[1], traced) for x in (start, step)]
 
+    state = jax.eval_shape(lambda key, x: canonical(env.reset_env(key, params(x))[1]), key, traced)
     try:
-        formulas = Program(both_ways, key, key, state, action).formulas()
+        formulas = Program(both_ways, key, key, state, action, traced).formulas()
         keep = formulas != 2 * formulas[: len(formulas) // 2]  # the two halves differ
     except (NotImplementedError, TypeError):  # `observe` is missing, or needs the action
         keep = True
 
-    def reset(key: Array) -> State:
-        seen, state = env.reset_env(key, params)
+    def reset(key: Array, traced: Traced) -> State:
+        seen, state = env.reset_env(key, params(traced))
         return canonical(Observed(state, seen) if keep else state)
 
-    def step(key: Array, state: State, action: Array) -> tuple[State, Array, Array]:
-        seen, after, reward, done = advance(key, state.state if keep else state, action)
-        terminated = jnp.asarray(done, bool) & ~_only_out_of_time(env, after, params)
+    def step(key: Array, state: State, action: Array, traced: Traced) -> tuple[State, Array, Array]:
+        seen, after, reward, done = advance(key, state.state if keep else state, action, traced)
+        terminated = jnp.asarray(done, bool) & ~_only_out_of_time(env, after, params(traced))
         after = jax.tree.map(like, state, Observed(after, seen) if keep else after)
         return after, jnp.reshape(reward, ()), terminated.reshape(())
 
-    def observe(state: State) -> Observation:
-        return state.observation if keep else recompute(jax.random.key(0), state)
+    def observe(state: State, traced: Traced) -> Observation:
+        return state.observation if keep else recompute(jax.random.key(0), state, traced)
 
-    start = Program(reset, key)
-    return Programs(start, Program(step, key, start.shapes, action), Program(observe, start.shapes))
+    start = Program(reset, key, traced)
+    stepping = Program(step, key, start.shapes, action, traced)
+    ignores_key = stepping.formulas("a key") == stepping.formulas("another")
+    return Programs(start, stepping, Program(observe, start.shapes, traced), ignores_key)
 
 
 def _narrowed(holder: Any) -> Any:
