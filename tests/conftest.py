@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import jax
 import matplotlib
@@ -7,6 +8,16 @@ import pytest
 
 matplotlib.use("agg")
 gc.set_threshold(20_000)  # tracing makes objects by the million, and frees few
+
+
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `slow_after(n)`, only the first n cases are left in `make test`."""
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("slow_after"):
+            seen[item.path, item.originalname] += 1
+            if seen[item.path, item.originalname] > mark.args[0]:
+                item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,7 +36,8 @@ def shared_compilations(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def quick_compilation(request):
     """Most tests compile much and compute little, so LLVM's optimiser is left out of them."""
-    is_quick = not any(map(request.node.get_closest_marker, ("slow", "optimised")))
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_quick = "optimised" not in marks and ("slow" not in marks or "slow_after" in marks)
     jax.config.update("jax_disable_most_optimizations", is_quick)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

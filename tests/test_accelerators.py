@@ -40,12 +40,14 @@ def on_both(function):
     [
         WIDE,
         WIDE | {"rule": "greedy-gq", "batch_size": 2},
+        {"problem": "cartpole", "features": "fourier", "order": 4},
         {"problem": "MountainCar-v0", "features": "tile"},
         {"problem": "star", "breadth": 2},
         {"problem": "cartpole", "features": "network", "hidden_units": 16, "batch_size": 16},
     ],
-    ids=["wide", "wide-gradient", "sparse", "finite", "network"],
+    ids=["wide", "wide-gradient", "wide-fourier", "sparse", "finite", "network"],
 )
+@pytest.mark.slow_after(1)
 def test_training_agrees(settings):
     experiment = mq.experiment(settings | SHORT)
     weights, expected = on_both(lambda: mq.train(KEYS, experiment).q.weights)
@@ -54,6 +56,7 @@ def test_training_agrees(settings):
     assert not weights.committed
 
 
+@pytest.mark.slow_after(0)
 def test_training_agrees_inside_a_callers_vmap():
     experiment, keys = mq.experiment(WIDE | SHORT), KEYS[:4].reshape(2, 2)
     with beside_a_gpu(jax.devices()[0]):
@@ -63,6 +66,7 @@ def test_training_agrees_inside_a_callers_vmap():
 
 
 @pytest.mark.parametrize("bins", [3, 5], ids=["narrow", "wide"])
+@pytest.mark.slow_after(1)
 def test_targets_and_evaluation_agree(bins):
     env = mq.envs.CartPole()
     features = mq.features.Gaussian(env.low, env.high, bins)
@@ -91,6 +95,7 @@ def test_little_work_stays_on_the_cpu_unless_a_device_was_chosen():
         assert places({"depth": 16, "seeds": 5}) == {16: True}
 
 
+@pytest.mark.slow_after(0)
 def test_a_sweep_may_use_both_at_once():
     settings = {"problem": "bias", "depth": [1, 4], "breadth": 16, "steps": 40, "seeds": 2}
     with jax.default_device("cpu"):

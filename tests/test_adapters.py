@@ -43,6 +43,7 @@ def one_step(env, key):
 
 
 @pytest.mark.parametrize("name", mq.envs.ids())
+@pytest.mark.slow_after(3)
 def test_every_environment_keeps_the_contract(name):
     env = made(name.swapcase()) if name not in GRIDS else made(name)
     assert mq.envs.check_env(env) is None
@@ -86,6 +87,7 @@ def assert_agree(got, expected, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("name", GYMNAX)
+@pytest.mark.slow_after(3)
 def test_steps_agree_with_gymnax(name):
     source, params = gymnax.make(name)
     env = Gymnax(source, params, actions=GRIDS.get(name))
@@ -170,7 +172,7 @@ def test_the_time_limit_is_not_termination():
 
 def test_parameters_and_spaces():
     pole = make("CartPole-v1", Gravity=1, max_steps_in_episode=7)
-    assert (pole.source.params.gravity, pole.time_limit) == (1.0, 7)
+    assert (pole.adapted.params.gravity, pole.time_limit) == (1.0, 7)
     assert (pole.low, pole.high) == (mq.envs.CartPole.low, mq.envs.CartPole.high)
     assert type(make("CartPole-v1")) is mq.envs.CartPole
     assert Gymnax(CartPole()).low is None

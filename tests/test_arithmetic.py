@@ -174,6 +174,7 @@ Q_FUNCTIONS = {
         (jnp.uint32, "network", True),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_integer_dtype_of_a_state_changes_nothing(dtype, features, learned):
     def weights(env):
         experiment = mq.Experiment(
@@ -215,7 +216,9 @@ class Residual(mq.rules.Rule):
         def loss(weights):
             return jnp.square(batch.target(weights) - batch.value(weights)).sum() / 2
 
-        return mq.rules.Proposal(0 * batch.value(weights), None, -jax.grad(loss)(weights))
+        return mq.rules.Proposal(
+            0 * batch.value(weights), None, jax.grad(lambda w: -loss(w))(weights)
+        )
 
 
 @jax.custom_jvp

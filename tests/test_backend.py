@@ -138,6 +138,7 @@ def test_a_kernel_may_hold_constants_and_empty_arrays(size):
 
 
 @pytest.mark.parametrize("depth, max_leaves", [(4, 8192), (5, 1024)], ids=["ahead", "depth-first"])
+@pytest.mark.slow_after(1)
 def test_growing_in_a_loop_changes_no_draw(depth, max_leaves, monkeypatch):
     random = {"problem": "random", "env_params": "states = 7, actions = 3", "initial_weights": 1}
     experiment = mq.experiment(random | {"depth": depth, "steps": 40, "batch_size": 16, "block": 2})

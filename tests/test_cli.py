@@ -211,6 +211,7 @@ def test_analyze_refuses_in_one_line(arguments, message, capsys):
     assert status == 2 and not printed and message in errors and errors.count("\n") == 1
 
 
+@pytest.mark.slow_after(0)
 def test_bench_writes_a_table_and_a_plot(tmp_path, capsys):
     status, printed, notes = run(
         capsys, "bench", "--depth", "1,3", "--breadth", "1,2", "--out", tmp_path

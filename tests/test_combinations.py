@@ -80,6 +80,7 @@ RUNNABLE = [case for case in ALL if not reason(*case)]
 
 
 @pytest.mark.parametrize("case", RUNNABLE if EVERYTHING else list(covering(RUNNABLE)), ids="-".join)
+@pytest.mark.slow_after(4)
 def test_it_trains(logs, case):
     run = mq.train(jax.random.key(0), experiment(logs, *case))
     assert not run.metrics["diverged"].any() and run.metrics["weight_norm"][-1] > 0

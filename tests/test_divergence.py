@@ -22,6 +22,7 @@ KEYS = jax.random.split(jax.random.key(0), 8)
     ],
     ids=["beam", "depth-first", "second weights", "gradient"],
 )
+@pytest.mark.slow_after(2)
 def test_a_huge_prize_deep_in_the_tree_is_no_divergence(rule, beam, max_leaves, monkeypatch):
     if max_leaves:
         monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(8, 8 * max_leaves))

@@ -45,6 +45,7 @@ def run_command(arguments, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name)
+@pytest.mark.slow_after(1)
 def test_examples_run(page, tmp_path, monkeypatch):
     """In order. A block whose first line is a comment with a file's name is that file."""
     monkeypatch.chdir(tmp_path)
@@ -88,6 +89,7 @@ def test_sweep_files_plan(file):
 @pytest.mark.parametrize(
     "script", sorted(set(ROOT.glob("scripts/*.py")) - {ROOT / "scripts/own_loop.py"}), ids=name
 )
+@pytest.mark.slow_after(1)
 def test_scripts_draw_their_figure(script, tmp_path, monkeypatch):
     sweep, small = mq.sweep, {"steps": 600, "seeds": 2, "depth": 1, "breadth": 1}
     monkeypatch.setattr(mq, "sweep", lambda settings, out: sweep(settings | small, out))

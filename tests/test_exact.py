@@ -206,6 +206,7 @@ def test_whatever_is_proved_is_borne_out_by_the_mean_dynamics(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_training_with_decaying_steps_ends_at_the_predicted_limit(seed):
     problem = random_problem(seed, discount=0.5) | {"initial_weights": [3.0, -2.0, 1.0, 0.0]}
     model = model_of(problem)
@@ -251,6 +252,7 @@ def test_an_unstable_fixed_point_is_found_beside_a_stable_one():
     np.testing.assert_allclose(point.weights, [-7.5])
 
 
+@pytest.mark.slow
 def test_sparse_tables_give_the_dense_answers(monkeypatch):
     rng = np.random.default_rng(0)
     env = mq.envs.FiniteMDP(np.eye(90)[rng.integers(90, size=(90, 2))], rng.random((90, 2)))

@@ -111,8 +111,9 @@ def test_values_and_updates_agree_with_dense_features(case, batch, lanes):
 
     @jax.jit
     def both(weights, observations, amounts):
-        code = features.encode(jax.vmap(jax.vmap(features.unpack))(observations))
-        return features.values(weights, code), features.add(weights, code, amounts)
+        batched = features.batched()
+        code = batched.encode(jax.vmap(jax.vmap(batched.unpack))(observations))
+        return batched.values(weights, code), batched.add(weights, code, amounts)
 
     values, updated = both(weights, observations, amounts)
     phi_axes, weight_axes = ("blak", "kl") if features.num_actions else ("blk", "akl")

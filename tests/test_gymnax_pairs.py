@@ -27,14 +27,13 @@ def recursion(env, params, q, state, action, depth):
 def test_parameters_may_be_traced_by_jit_and_vmap():
     _, state = CAR.reset(KEY, PARAMS)
 
-    @jax.jit
-    @chex.assert_max_traces(n=1)
     def both(params):
         ours = mq.build_target(KEY, (CAR, params), q, state, 2, depth=3, discount=0.9)
         return ours, recursion(CAR, params, q, state, 2, 3)
 
     each = [PARAMS.replace(force=force) for force in (0.001, 0.02)]
-    (first, expected), (second, also) = map(both, each)
+    compiled = jax.jit(chex.assert_max_traces(both, n=1))
+    (first, expected), (second, also) = map(compiled, each)
     chex.assert_trees_all_close((first, second), (expected, also), rtol=1e-5)
     assert abs(first - second) > 0.1
     stacked = jax.tree.map(lambda *x: jnp.array(x), *each)

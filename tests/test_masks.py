@@ -46,7 +46,9 @@ def drawn(seed):
     legal[:-1, seed % ACTIONS] |= ~legal[:-1].any(1)
     legal[-1] = False
     maze = Maze(rng.integers(STATES, size=legal.shape), rng.normal(size=legal.shape), legal)
-    return maze, np.where(legal, rng.normal(size=legal.shape), rng.choice([np.nan, 1e9], legal.shape))
+    return maze, np.where(
+        legal, rng.normal(size=legal.shape), rng.choice([np.nan, 1e9], legal.shape)
+    )
 
 
 def best(maze, q):
@@ -163,12 +165,12 @@ def test_training_finds_q_star_of_the_legal_pairs(how):
     parts = {
         "replay": {},
         "counts": {"model": mq.models.Counts(maze)},
-        "logs": {"env": logs.environment(), "source": logs, "model": mq.models.Counts(maze, logs)},
+        "logs": {"source": logs, "model": mq.models.Counts(maze, logs)},
         "gradient": {"rule": mq.rules.GreedyGQ(0.5, second_rate=0.5)},
     }[how]
     usual = {"env": maze, "source": replay, "rule": mq.QLearning(0.5), "lookahead": mq.Lookahead(3)}
     start = mq.LinearQ(Tabular(STATES), np.where(maze.legal.T, 0, 1e4))
-    run = mq.train(KEY, mq.Experiment(**usual | parts, q=start, discount=DISCOUNT, steps=20_000))
+    run = mq.train(KEY, mq.Experiment(**usual | parts, q=start, discount=DISCOUNT, steps=40_000))
     trained = np.asarray(run.q.weights).T
     np.testing.assert_allclose(trained[maze.legal], optimal(maze)[maze.legal], atol=2e-3)
     assert (trained[:-1][~maze.legal[:-1]] == 1e4).all() and not run.metrics["diverged"].any()
@@ -182,6 +184,15 @@ def test_a_file_with_masks_is_measured_on_its_legal_pairs(tmp_path):
     settings = {"problem": tmp_path / "maze.npz", "initial_weights": 50, "learning_rate": 0.5}
     last = mq.sweep(settings | {"depth": 2, "steps": 10_000, "seeds": 1}).iloc[-1]
     assert last["q_error"] < 1e-3 and abs(last["q_bias"]) < 1e-3 and not last["diverged"]
+
+
+def test_a_file_of_logs_keeps_an_action_that_is_never_legal_out_of_the_max(tmp_path):
+    columns = {"observations": [0, 1], "actions": [0, 2], "rewards": [0, -1], "terminals": [0, 1]}
+    legal = [[0, 0, 1], [0, 0, 0]]
+    np.savez(tmp_path / "logs.npz", **columns, next_observations=[1, 1], next_legal_actions=legal)
+    settings = {"problem": tmp_path / "logs.npz", "discount": 1, "steps": 1000}
+    q = mq.train(KEY, mq.experiment(settings)).q
+    assert q(0)[0] == pytest.approx(-1, abs=1e-4)
 
 
 class Stairs(eqx.Module):
@@ -216,7 +227,9 @@ def test_exploration_is_uniform_over_the_legal_actions():
     counts = np.zeros(maze.legal.shape)
     np.add.at(counts, (np.int32(pairs.states), pairs.actions), 1)
     shares = counts[:-1] / counts[:-1].sum(1, keepdims=True)
-    chex.assert_trees_all_close(shares, maze.legal[:-1] / maze.legal[:-1].sum(1)[:, None], atol=0.05)
+    chex.assert_trees_all_close(
+        shares, maze.legal[:-1] / maze.legal[:-1].sum(1)[:, None], atol=0.05
+    )
     assert not counts[:-1][~maze.legal[:-1]].any()
 
 

@@ -36,6 +36,7 @@ def test_ten_times_the_steps_take_no_more_memory():
     ],
     ids=lambda settings: settings["problem"],
 )
+@pytest.mark.slow_after(1)
 def test_chunks_keep_within_the_budget_and_the_plans_estimate(settings):
     plan = mq.plan(settings, memory=0.01 * len(devices.slots()))
     task = plan.tasks[0]

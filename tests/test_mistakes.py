@@ -163,6 +163,7 @@ print(mq.sweep(settings)["episode_return"].iloc[-1])
 """
 
 
+@pytest.mark.slow
 def test_a_tree_never_steps_a_state_that_has_ended():
     """In a process of its own, since compiled code that hangs cannot be interrupted."""
     printed = subprocess.check_output([sys.executable, "-c", CARDS], text=True, timeout=300)

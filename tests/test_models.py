@@ -84,6 +84,7 @@ def test_a_networks_chance_of_ending_discounts_what_lies_beyond():
     assert mq.train(KEY, experiment).q.weights[0, 0] == pytest.approx(expected, abs=0.2)
 
 
+@pytest.mark.slow
 def test_logs_alone_reach_the_optimum_of_their_empirical_problem(tmp_path):
     rng = np.random.default_rng(0)
     mdp = random_mdp(rng, 5, 2)
@@ -112,6 +113,7 @@ def test_logs_alone_reach_the_optimum_of_their_empirical_problem(tmp_path):
     assert results["model_reward_error"].iloc[-1] == pytest.approx(0.8, abs=0.15)
 
 
+@pytest.mark.slow
 def test_with_a_learned_model_depth_4_converges_on_star():
     results = mq.sweep({"problem": "star", "model": "learned", "depth": [1, 4], "seeds": 3})
     shallow, deep = (rows[rows["step"] == 200_000] for _, rows in results.groupby("depth"))

@@ -86,6 +86,7 @@ def only_weights(out):
     return weights
 
 
+@pytest.mark.slow
 def test_an_environment_from_the_command_line_learns_through_its_time_limit():
     assert main(["sweep", "--problem=mine:make", "--depth=1,2,4", "--seeds=1", "--out=o"]) == 0
     np.testing.assert_allclose(list(mq.load_weights("o").values()), [[[9], [10]]] * 3, atol=0.02)
@@ -173,6 +174,7 @@ def test_a_report_runs_no_code_that_stored_results_name():
     assert main(["report", "o"]) == 0 and "finite" not in sys.modules
 
 
+@pytest.mark.slow
 def test_cluster_tasks_find_the_module(cluster_environment):
     flags = ["--slurm", "--slurm-option=cluster=local", "--seeds=1", "--out=o"]
     assert main(["sweep", "--problem=mine:make", *flags]) == 0

@@ -13,6 +13,7 @@ def by_depth(settings):
 
 
 @pytest.mark.parametrize("name", ["two-state", "star"])
+@pytest.mark.slow
 def test_depth_one_diverges_and_depths_two_and_four_converge(name):
     summary = by_depth({"problem": name, "depth": [1, 2, 4]})
     assert summary["diverged"].to_dict() == {1: 5, 2: 0, 4: 0}

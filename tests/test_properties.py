@@ -76,6 +76,7 @@ def config_id(settings):
 
 
 @pytest.mark.parametrize("seed", range(len(AXES["rule"])))
+@pytest.mark.slow_after(2)
 def test_a_config_swept_among_others_equals_the_same_config_alone(seed):
     """The others differ in each of the numbers that may share its compilation."""
     settings, rng = drawn(seed)
@@ -91,6 +92,7 @@ def test_a_config_swept_among_others_equals_the_same_config_alone(seed):
 
 
 @pytest.mark.parametrize("seed", range(len(AXES["rule"])))
+@pytest.mark.slow_after(2)
 def test_configs_that_share_an_id_are_the_same_experiment(seed):
     """So two that train differently have different ids."""
     settings, _ = drawn(seed)

@@ -102,6 +102,7 @@ def distribution_of_target(mdp, table, state, action, depth, tried, double):
 @pytest.mark.parametrize(
     ("beam", "estimator"), [(1, "mean"), (2, "mean"), (None, "double"), (2, "double")]
 )
+@pytest.mark.slow_after(2)
 def test_random_trees_have_the_mean_and_variance_of_an_enumeration(beam, estimator):
     rng = np.random.default_rng(1)
     mdp, table, draws = random_mdp(rng, 4, 3), rng.normal(size=(4, 3)), 100_000

@@ -35,6 +35,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(
     "kill", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
 )
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_from_its_checkpoint_to_the_same_bits(kill, unbroken, tmp_path):
     with sweeping(LONG, tmp_path, setup=OFTEN) as process:
         wait_until(lambda: any(tmp_path.glob("checkpoints/*.safetensors")), process)
@@ -73,6 +74,7 @@ def test_a_full_disk_loses_nothing(unbroken, tmp_path):
     assert_same_results(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder_and_the_work(unbroken, tmp_path):
     trained = tmp_path / "trained"
     setup = f"""{OFTEN}
@@ -181,6 +183,7 @@ def test_files_carry_their_format_and_the_library_versions(tmp_path):
     assert about["format"] == 2 and about["versions"]["jax"] == jax.__version__
 
 
+@pytest.mark.slow
 def test_every_local_device_is_used(tmp_path):
     settings = SHORT | {"seeds": 16}
     four = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_DEFAULT_DEVICE": "cpu"}

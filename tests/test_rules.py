@@ -86,6 +86,7 @@ RIVALS = ["target_truncation", "regularized_target_with_balls", "coupled_q", "gr
     [(name, 2, None) for name in RIVALS]
     + [("greedy_gq", 5, None), ("greedy_gq", 2, 2), ("target_truncation", 2, 2)],
 )
+@pytest.mark.slow_after(4)
 def test_rivals_at_depth_three_match_numpy_over_gymnasium(name, bins, max_leaves, monkeypatch):
     if max_leaves:
         monkeypatch.setattr(layout, "for_runs", lambda *_, **__: layout.Layout(1, max_leaves))

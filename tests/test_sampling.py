@@ -4,12 +4,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from oracles import random_mdp
 
 import mqjax as mq
 from mqjax._xla import layout
 from mqjax._xla.draws import Stream
+from mqjax.cli import main
 from mqjax.features import Tabular
 
 KEY, DRAWS, DISCOUNT = jax.random.key(0), 20_000, 0.9
@@ -65,7 +67,9 @@ def test_acting_shares_the_draws_of_its_first_step_too(sampling):
     ours, shared = np.asarray(jax.jit(values)(jax.random.split(KEY, DRAWS))), {}
 
     def draw(action, j):
-        u, below = ({} if sampling == "independent" else shared).setdefault(j, (rng.random(DRAWS), {}))
+        u, below = ({} if sampling == "independent" else shared).setdefault(
+            j, (rng.random(DRAWS), {})
+        )
         u = (j + u) / 3 if sampling == "stratified" else u
         return target(rng, np.zeros(DRAWS, int), action, u, **tree, below=below)
 
@@ -97,7 +101,7 @@ def test_common_draws_work_in_any_environment():
     # One draw, the mean of two, and the mean of four.
     assert abs(common.mean()) < 0.08 and common.var() == pytest.approx(1.75, rel=0.08)
     assert targets(depth=3, breadth=2).mean() > 1
-    with pytest.raises(ValueError, match=r"sampling='stratified' needs .*Noise.* 'common'"):
+    with pytest.raises(ValueError, match=r"sampling='stratified' needs .*Noise.*'common'"):
         targets(depth=2, breadth=2, sampling="stratified")
 
 
@@ -139,3 +143,14 @@ def test_ordered_counts_hold_what_was_seen():
 def test_a_sampling_that_changes_nothing_is_not_swept():
     plan = mq.plan({"problem": ["bias", "cartpole"], "depth": [1, 2], "sampling": SAMPLINGS})
     assert len(plan.grid.configs) == 5  # at a breadth of 1, stratified draws are common ones
+
+
+def test_bench_measures_the_bias_that_enumeration_gives(tmp_path, capsys):
+    flags = "--problem=bias", "--depth=2", "--breadth=1", "--sampling=independent,common"
+    assert main(["bench", *flags, f"--out={tmp_path}"]) == 0
+    table = pd.read_csv(tmp_path / "bench.csv").set_index("sampling")
+    # Each action's draw is 0.9 × ±0.5 off its mean. The larger of two is half of that above it.
+    np.testing.assert_allclose(table["bias"], [0.9 * 0.9 * 0.25, 0], atol=0.005)
+    np.testing.assert_allclose(table["error"]["common"], 0.45 * np.hypot(1, 0.9), rtol=0.01)
+    np.testing.assert_allclose(table["inherited"], 0.81, rtol=1e-4)
+    assert "inherited" in capsys.readouterr().out and (tmp_path / "bench.png").exists()

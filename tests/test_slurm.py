@@ -23,6 +23,7 @@ CLUSTERS = ["local", pytest.param("slurm", marks=on_slurm)]
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.slow
 def test_an_array_of_at_most_max_jobs_finishes_the_sweep(cluster, tmp_path):
     settings = {"problem": "bias", "depth": [1, 2], "steps": 500, "seeds": 7}
     mq.sweep(settings | {"seeds": 1}, tmp_path)
@@ -52,6 +53,7 @@ def signal_task(process, folder, number):
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.slow
 def test_a_task_that_runs_out_of_time_is_requeued(cluster, tmp_path):
     with sweeping(LONG, tmp_path, "--slurm", f"--slurm-option=cluster={cluster}") as process:
         signal_task(process, tmp_path, signal.SIGUSR2)
@@ -62,6 +64,7 @@ def test_a_task_that_runs_out_of_time_is_requeued(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.slow
 def test_a_killed_task_is_reported(cluster, tmp_path):
     with sweeping(LONG, tmp_path, "--slurm", f"--slurm-option=cluster={cluster}") as process:
         signal_task(process, tmp_path, signal.SIGKILL)
@@ -103,6 +106,7 @@ def assert_resumes_until_cancelled(process, folder):
     assert state.split() == ["CANCELLED", "1"]
 
 
+@pytest.mark.slow
 def test_a_task_checkpoints_on_sigterm(tmp_path):
     with sweeping(ENDLESS, tmp_path, "--slurm", "--slurm-option=cluster=local") as process:
         os.kill(training(process, tmp_path)[1], signal.SIGTERM)

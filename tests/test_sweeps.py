@@ -112,6 +112,7 @@ def test_variants_lie_over_the_top_level():
         {"problem": "cartpole", "source": "buffer", "bins": 3, "optimizer": "adagrad"},
     ],
 )
+@pytest.mark.slow
 def test_other_combinations_learn(settings):
     norms = mq.sweep(settings | {"depth": 3, "steps": 300, "seeds": 1})["weight_norm"]
     assert np.isfinite(norms).all() and norms.nunique() > 90

@@ -51,6 +51,7 @@ def assert_moments(case, targets_of):
 
 @pytest.mark.parametrize("index", range(9))
 @pytest.mark.parametrize("name", ["bias", "asymmetric"])
+@pytest.mark.slow_after(4)
 def test_mean_and_variance_are_the_exact_ones(name, index):
     entry = REFERENCE["targets"][name]
     problem, case = entry.get("problem") or REFERENCE["problems"][name], entry["cases"][index]

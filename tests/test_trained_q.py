@@ -68,6 +68,7 @@ def test_a_policy_from_our_cartpole_scores_as_well_in_gymnasiums():
     assert min(np.mean(theirs), ours.mean(), run.metrics["eval_return"][-1]) >= 475
 
 
+@pytest.mark.slow
 def test_mountain_car_is_solved_with_tile_coding():
     runs = mq.train(jax.random.split(KEY, 4), mq.experiment({"problem": "MountainCar-v0"}))
     assert isinstance(runs.q.features, mq.features.Tile)
@@ -76,6 +77,7 @@ def test_mountain_car_is_solved_with_tile_coding():
 
 
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "CliffWalking-v1", "Taxi-v4"])
+@pytest.mark.slow
 def test_tabular_training_reaches_the_toy_text_optimum(name):
     settings = {"problem": name}
     if name == "FrozenLake-v1":  # it is random, so the steps must decay

@@ -201,6 +201,7 @@ CONTROL = {"problem": "cartpole", "depth": 2, "steps": 500, "epsilon_end": 1, "l
 
 
 @pytest.mark.parametrize("settings", [NOISY, CONTROL], ids=["bias", "cartpole"])
+@pytest.mark.slow_after(1)
 def test_seed_three_is_the_same_alone_among_many_and_in_any_chunking(settings, monkeypatch):
     experiment = mq.experiment(settings)
     alone = mq.train(jax.random.key(3), experiment)
@@ -226,6 +227,7 @@ def test_log_points_and_dtype_change_no_draw():
         )
 
 
+@pytest.mark.slow_after(0)
 def test_train_works_inside_jit_vmap_and_scan():
     experiment = mq.experiment(NOISY)
     direct = mq.train(seeds(3), experiment)

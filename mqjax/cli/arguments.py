@@ -113,13 +113,16 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument("problem", metavar="PROBLEM", help="such as my_module:make")
     check.add_argument("--env-params", metavar="X", help="such as 'capacity = 20'")
 
-    bench = command("bench", "measure the target's cost against depth and breadth")
+    bench = command("bench", "measure a target's cost, and on a finite problem, its bias and error")
     for name, default in {
         "problem": "cartpole,star",
         "depth": "1,2,3,4,5,6",
         "breadth": "1,2,4",
+        "sampling": "independent",
     }.items():
         bench.add_argument(f"--{name}", type=_axis, default=default, help=f"({default})")
+    bench.add_argument("--env-params", metavar="X", help="such as 'states = 50'")
+    bench.add_argument("--discount", help="instead of the problem's")
     bench.add_argument("--out", required=True, metavar="DIR", help="for bench.csv and bench.png")
     return top
 

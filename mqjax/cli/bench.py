@@ -1,4 +1,4 @@
-"""`mqjax bench`: the cost of a target by depth and breadth."""
+"""`mqjax bench`: the cost and the accuracy of a target."""
 
 import sys
 from argparse import Namespace
@@ -13,7 +13,8 @@ from mqjax.sweeps.store import make_folder
 
 
 def main(options: Namespace) -> None:
-    grid, rows = benchmark.grid(options.problem, options.depth, options.breadth), []
+    names = "problem", "depth", "breadth", "sampling", "discount", "env_params"
+    grid, rows = benchmark.grid(**{name: getattr(options, name) for name in names}), []
     folder = make_folder(Path(options.out).expanduser())
     for note in grid.notes:
         print(f"note: {note}", file=sys.stderr)

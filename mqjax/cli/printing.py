@@ -119,8 +119,9 @@ def _number(value: float | None, missing: str = "–") -> str:
 
 
 def costs(table: pd.DataFrame) -> None:
+    shown = ["problem", "depth", "breadth"] + ["sampling"] * (table["sampling"].nunique() > 1)
     rows = [
-        _settings(row, ["problem", "depth", "breadth"])
+        _settings(row, shown)
         | {
             "calls": f"{row['simulator_calls']:,}",
             "time": units.duration(row["seconds"]),
@@ -132,6 +133,18 @@ def costs(table: pd.DataFrame) -> None:
         for row in table.to_dict("records")
     ]
     _print("Simulator calls and time for one target; compile time and memory for all roots", rows)
+    if "bias" in table:
+        rows = [
+            _settings(row, shown)
+            | {
+                "calls": f"{row['simulator_calls']:,}",
+                "bias": f"{row['bias']:.3g} ± {row['bias_standard_error']:.1g}",
+                "error": f"{row['error']:.3g}",
+                "inherited": f"{row['inherited']:.2f}",
+            }
+            for row in table.dropna(subset="bias").to_dict("records")
+        ]
+        _print("The target at q*: its mean and RMS error, and its share of an error in q", rows)
 
 
 def _settings(row: Mapping[Any, Any], names: Iterable[str]) -> dict[str, str]:

@@ -172,7 +172,7 @@ def widened(env: Environment, states: State) -> State:
 def check_interface(env: Any) -> None:
     # The class first: binding a method of an equinox module is slow.
     missing = [name for name in _REQUIRED if not (hasattr(type(env), name) or hasattr(env, name))]
-    if missing and hasattr(env, "step_env"):
+    if hasattr(type(env), "step_env"):
         raise Refusal(
             f"env={type(env).__name__} is a gymnax environment without its parameters. Pass the "
             "pair (env, params) that gymnax.make returns, or (env, env.default_params)."

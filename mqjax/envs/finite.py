@@ -67,11 +67,11 @@ class FiniteMDP(eqx.Module):
         states, actions, _ = transitions.shape
         rewards = checks.numbers_in("rewards", rewards)
         checks.shape("rewards", rewards, SA=(states, actions), SAS=transitions.shape)
-        self.terminal, self.legal = _terminal_and_legal(terminal, legal, states, actions)
-        if self.legal is not None:  # an illegal action is given a harmless row: it stays put
-            by_pair = self.legal[..., None]
-            transitions = xp.where(by_pair, transitions, np.eye(states)[:, None])
-            rewards = xp.where(by_pair if rewards.ndim == 3 else self.legal, rewards, 0.0)
+        if legal is not None:  # an illegal action is given a harmless row: it stays put
+            legal = checks.flags("legal", legal, SA=(states, actions))
+            transitions = xp.where(legal[..., None], transitions, np.eye(states)[:, None])
+            rewards = xp.where(legal[..., None] if rewards.ndim == 3 else legal, rewards, 0.0)
+        self.terminal, self.legal = _terminal_and_legal(terminal, legal, states)
         transitions = checks.finite_array("transitions", transitions)
         rewards = checks.finite_array("rewards", rewards)
 
@@ -174,12 +174,11 @@ def _assumptions(transitions: Any, rewards: Any, terminal: Any, start: Any) -> I
         yield "the rewards of terminal states are ignored. Pay them on the step that arrives."
 
 
-def _terminal_and_legal(terminal: Any, legal: Any, states: int, actions: int) -> tuple[Any, Any]:
+def _terminal_and_legal(terminal: Any, legal: Any, states: int) -> tuple[Any, Any]:
     ended = checks.flags(
         "terminal", np.zeros(states) if terminal is None else terminal, S=(states,)
     )
     if legal is not None:
-        legal = checks.flags("legal", legal, SA=(states, actions))
         ended = ended | ~legal.any(1)
         legal = legal | ended[:, None]
     if checks.is_traced(ended):

@@ -75,7 +75,9 @@ def _arrays(q: TrainableQ) -> Arrays:
 
 
 def _structure(q: TrainableQ) -> Description:
-    return describe("q", q.with_parameters(None))
+    """Without what is trained."""
+    described = describe("q", q.with_parameters(None))
+    return {path: x for path, x in described.items() if path not in ("q.weights", "q.parameters")}
 
 
 def _read(file: Path) -> tuple[Header, Arrays]:

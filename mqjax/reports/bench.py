@@ -1,4 +1,4 @@
-"""Measure what `build_targets` costs, by depth and breadth."""
+"""Measure what `build_targets` costs, by depth, breadth and sampling, and how accurate it is."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +11,11 @@ import pandas as pd
 from mqjax._xla.arrays import as_jax, cast
 from mqjax.config.build import assemble
 from mqjax.config.resolve import Config
+from mqjax.envs import FiniteMDP
 from mqjax.envs.base import is_deterministic
 from mqjax.lookahead.shape import Lookahead
 from mqjax.lookahead.targets import Request, build_targets
+from mqjax.reports import accuracy
 from mqjax.sources import Buffer
 from mqjax.sweeps.grid import Grid, expand
 from mqjax.training.experiment import Experiment
@@ -23,10 +25,16 @@ _DISTINCT_ROOTS = 4096
 _TIMING_SECONDS = 0.25
 
 
-def grid(problem: Any, depth: Any, breadth: Any) -> Grid:
+def grid(
+    problem: Any, depth: Any, breadth: Any, sampling: Any = "independent", **others: Any
+) -> Grid:
     """The distinct trees among these axes, checked. Their roots come from a fixed buffer."""
     roots = {"source": "buffer", "buffer_size": _DISTINCT_ROOTS}
-    trees = expand({"problem": problem, "depth": depth, "breadth": breadth} | roots)
+    trees = expand(
+        {"problem": problem, "depth": depth, "breadth": breadth, "sampling": sampling}
+        | others
+        | roots
+    )
     for config in trees.configs.values():
         Lookahead(config.settings.depth, config.settings.breadth).check_size(config.problem.env)
     return trees
@@ -35,7 +43,11 @@ def grid(problem: Any, depth: Any, breadth: Any) -> Grid:
 def measure(configs: Iterable[Config]) -> Iterator[dict[str, Any]]:
     """Yield a row for each config. `seconds` and `simulator_calls` are for one target."""
     for config in configs:
-        yield {"problem": config.settings.problem} | _measure(assemble(config))
+        experiment, settings = assemble(config), config.settings
+        row = {"problem": settings.problem} | _measure(experiment)
+        if isinstance(experiment.env, FiniteMDP):
+            row |= accuracy.measure(experiment.env, experiment.lookahead, settings.discount)
+        yield row
 
 
 def tabulate(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -53,7 +65,9 @@ def _measure(experiment: Experiment) -> dict[str, Any]:
     pairs = as_jax(
         jax.tree.map(lambda x: np.resize(x, (roots, *x.shape[1:])), (buffer.states, buffer.actions))
     )
-    tree: dict[str, Any] = {"depth": lookahead.depth, "breadth": lookahead.breadth}
+    tree: dict[str, Any] = {
+        name: getattr(lookahead, name) for name in ("depth", "breadth", "sampling")
+    }
 
     def call() -> jax.Array:
         return build_targets(key, env, q, *pairs, **tree, discount=experiment.discount)

@@ -114,8 +114,8 @@ def _log_points(configs: pd.DataFrame) -> pd.Series:
 _DEFAULTS: dict[str, tuple[tuple[str, ...], Callable[[pd.DataFrame], pd.Series]]] = {
     "second_rate": (("learning_rate", "rule"), _second_rate),
     "buffer_size": (("steps", "source"), _buffer_size),
-    "clip": (("discount",), _clip),
     "target_period": (("steps", "discount"), _target_period),
+    "clip": (("discount",), _clip),
     "block": (("buffer_size", "steps"), _block),
     "width": (("bins",), _width),
     "log_points": (("steps",), _log_points),

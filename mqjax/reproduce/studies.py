@@ -30,6 +30,14 @@ _ESTIMATORS: list[dict[str, Any]] = [
 _DECAYING = {"breadth": 2, "schedule": "decaying", "steps": 200_000}
 _LINEAR_RATES = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]
 _STAR = {"problem": "star", "steps": 50_000}
+_LAKE = {"problem": "FrozenLake8x8-v1", "discount": 0.99, "breadth": 3, "steps": 500_000}
+_LAKE_RATES = [0.01, 0.03, 0.1, 0.3]
+
+
+def _samplings(depth: int) -> list[dict[str, Any]]:
+    kinds = "independent", "common", "stratified"
+    return [{"depth": 1}, *({"depth": depth, "sampling": kind} for kind in kinds)]
+
 
 STUDIES: dict[str, list[Comparison]] = {
     "beam": [
@@ -44,6 +52,23 @@ STUDIES: dict[str, list[Comparison]] = {
         # Smaller steps than these stop short of the limit, which would hide its bias.
         Comparison(title, _DECAYING | {"problem": problem}, _ESTIMATORS, [0.1, 0.3, 1.0], "q_bias")
         for title, problem in [("Actions that tie", "bias"), ("A close call", "close-call")]
+    ],
+    "sampling": [
+        Comparison(
+            "Actions that tie",
+            _DECAYING | {"problem": "bias"},
+            _samplings(4),
+            [0.1, 0.3, 1.0],
+            "q_bias",
+        ),
+        Comparison("FrozenLake 8×8, from all pairs", _LAKE, _samplings(3), _LAKE_RATES, "q_error"),
+        Comparison(
+            "FrozenLake 8×8, from play",
+            _LAKE | {"source": "replay", "eval_episodes": 50, "log_points": 25},
+            _samplings(3),
+            _LAKE_RATES,
+            "eval_return",
+        ),
     ],
     "learned": [
         Comparison("Baird's star", _STAR, _MODELS, _LINEAR_RATES, "q_error"),
