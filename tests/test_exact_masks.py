@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from test_exact import experiment_of, random_problem
+from test_exact import random_problem
 
 import mqjax as mq
 from mqjax import exact
@@ -13,11 +13,17 @@ TABLES = "q", "optimal_q", "projected_optimal_q", "standard_error"
 
 
 def model_of(problem):
-    env = mq.envs.FiniteMDP(
-        *(problem[name] for name in ("transitions", "rewards", "terminal")),
-        legal=problem.get("legal"),
+    arrays = (problem[name] for name in ("transitions", "rewards", "terminal"))
+    return exact.model(
+        mq.Experiment(
+            env=mq.envs.FiniteMDP(*arrays, legal=problem.get("legal")),
+            q=mq.LinearQ(table := mq.features.Table(problem["features"]), np.zeros(table.size)),
+            source=mq.sources.Distribution(problem["distribution"]),
+            rule=mq.QLearning(0.1),
+            discount=problem["discount"],
+            steps=1,
+        )
     )
-    return exact.model(experiment_of(problem, env=env))
 
 
 def masked_problem(seed, states=4, **others):
@@ -70,7 +76,7 @@ def backed_up(problem, q, depth):
 @pytest.mark.parametrize("seed", range(6))
 def test_an_illegal_action_changes_nothing_in_the_analysis(seed):
     make = masked_problem if seed % 2 else random_problem
-    problem = make(seed, states=4, discount=[0.6, 0.99, 1.0][seed % 3])
+    problem = make(seed, states=5, discount=[0.6, 0.99, 1.0][seed % 3])
     problem["transitions"][..., -1] += 0.02
     problem["transitions"] /= 1.02
     both = [model_of(problem), model_of(with_illegal_action(problem, np.random.default_rng(seed)))]
