@@ -44,6 +44,12 @@ def test_a_cycle_that_pays_nothing_is_neutral_and_has_no_unique_fixed_point(tmp_
     assert "neutral (locally)" in analyzed(WAITING, tmp_path, capsys)[1]
 
 
+def test_a_continuum_of_sampled_limits_is_not_passed_off_as_one():
+    lake = {"problem": "FrozenLake-v1", "env_params": {"desc": ["SFF", "FHG"]}}
+    assert exact.sampled_limit(exact.model(lake | {"discount": 0.9}), 2).error > 0
+    assert exact.sampled_limit(exact.model(lake | {"discount": 1}), 2) is None
+
+
 def test_a_cycle_that_pays_is_refused(tmp_path, capsys):
     status, text = analyzed(WAITING | {"rewards": [[1, 1], [0, 0]]}, tmp_path, capsys)
     assert status != 0 and "action 0 in state 0" in text

@@ -123,7 +123,10 @@ def sampled_limit(
     eta: float = 0.0,
     sampling: str = "independent",
 ) -> Limit | None:
-    """q_{n,m}, sought from the fixed point of the exact target. None if none is found."""
+    """q_{n,m}, sought from the fixed point of the exact target. None if none is found.
+
+    Also None if that point is neutral: there is then a continuum of limits, and none to single out.
+    """
     (tree := Lookahead(depth, breadth, sampling=sampling).effective(model.env)).check_size(
         model.env
     )
@@ -132,6 +135,8 @@ def sampled_limit(
         return None
     if not can_be_biased(model, depth):
         return Limit(point.q, model.error(point.q), np.zeros(model.shape), "exact", 0.0)
+    if point.rate == 0:
+        return None
 
     equation = Equation(model, depth, eta)
     try:
