@@ -172,7 +172,7 @@ def test_the_time_limit_is_not_termination():
 
 def test_parameters_and_spaces():
     pole = make("CartPole-v1", Gravity=1, max_steps_in_episode=7)
-    assert (pole.adapted.params.gravity, pole.time_limit) == (1.0, 7)
+    assert (pole.traced["gravity"], pole.time_limit) == (1.0, 7)
     assert (pole.low, pole.high) == (mq.envs.CartPole.low, mq.envs.CartPole.high)
     assert type(make("CartPole-v1")) is mq.envs.CartPole
     assert Gymnax(CartPole()).low is None

@@ -24,7 +24,7 @@ def recursion(env, params, q, state, action, depth):
     return reward + 0.9 * jnp.where(env.is_terminated(state, params), 0, values.max())
 
 
-def test_parameters_may_be_traced_by_jit_and_vmap():
+def test_parameters_may_be_traced_and_batched():
     _, state = CAR.reset(KEY, PARAMS)
 
     def both(params):

@@ -41,7 +41,8 @@ def _has_errors(rows: pd.DataFrame) -> bool:
 
 def _cost(ax: Axes, rows: pd.DataFrame) -> Axes:
     for line, look in _lines(rows):
-        ax.plot(line["depth"], line["seconds"], **look | {"linestyle": ""})
+        look["linestyle"] = ""
+        ax.plot(line["depth"], line["seconds"], **look)
         ax.plot(line["depth"], line["predicted_seconds"], color=look["color"], linewidth=1)
     ax.plot([], [], color="0.4", linewidth=1, label="$(mA)^{n-1}$ × one leaf")
     ax.set(xlabel=plots.LABELS["depth"], xticks=rows["depth"].unique())
