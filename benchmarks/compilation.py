@@ -19,7 +19,7 @@ from mqjax.training.groups import precision
 def compile_seconds(task):
     jax.clear_caches()
     runner.compile_side_by_side.cache_clear()
-    task.group.steps_per_second.clear()
+    task.group.updates_per_second.clear()
     with precision(task.group.experiment.dtype), jax.default_device(task.group.slots[0]):
         return timing.seconds(partial(runner.Training, task.group, task.chunk))
 

@@ -30,6 +30,7 @@ RULES = {
 
 class GivenTransition(NamedTuple):
     continues: bool
+    size: int = 1
 
     def value(self, weights):
         return GIVEN["features"][None] @ weights

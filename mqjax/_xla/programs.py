@@ -15,6 +15,8 @@ from mqjax._xla.trigonometry import sincos, within_a_turn
 
 # Up to here, selecting over a whole array beats a scatter, which also splits the kernel.
 _FEW_ELEMENTS = 1024
+_NARROW = jnp.bool_, jnp.int8, jnp.uint8
+_REARRANGING = "reshape", "transpose", "squeeze", "slice", "stop_gradient"
 
 
 class Program:
@@ -29,6 +31,22 @@ class Program:
         inputs = jax.tree.map(_converted, arguments, self._examples)
         results = interpret(self._jaxpr, jax.tree.leaves(inputs), _compute)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
+
+    def widened_from(self) -> Any:
+        """The narrow dtype from which its one result was converted to floats, or None."""
+
+        def follow(equation: core.JaxprEqn, sources: list[Any]) -> list[Any]:
+            name, before = (
+                equation.primitive.name,
+                [cast(Any, x.aval).dtype for x in equation.invars],
+            )
+            if name == "convert_element_type" and before[0] in _NARROW:
+                return [before[0]] if equation.params["new_dtype"].kind == "f" else [None]
+            return [sources[0] if name in _REARRANGING else None] * len(equation.outvars)
+
+        nothing = [None] * len(self._jaxpr.in_avals)
+        first, *others = interpret(self._jaxpr, nothing, follow, lambda _: None)
+        return None if others else first
 
     def formulas(self, first: str = "") -> tuple[Any, ...]:
         """A digest of how each array of the result follows from the arguments.

@@ -1,29 +1,30 @@
 """Build an experiment's parts from its settings."""
 
 import logging
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from mqjax import models, rules
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
+from mqjax.config import sources
+from mqjax.config.defaults import OF_MODELS
 from mqjax.config.notes import Notes
-from mqjax.config.resolve import OF_MODELS, OF_TREES, Config, Resolver
+from mqjax.config.resolve import OF_TREES, Config, Resolver
 from mqjax.config.settings import read_ranges, single
-from mqjax.envs import FiniteMDP
-from mqjax.envs.base import count_observations
+from mqjax.envs.base import count_observations, first_state
 from mqjax.features import Features, Function
 from mqjax.lookahead.shape import Lookahead
 from mqjax.q.base import TrainableQ
+from mqjax.q.files import load_q
 from mqjax.q.linear import LinearQ
 from mqjax.rules.schedules import checked_rate
-from mqjax.sources import Buffer, Distribution, Exploration, Replay, Source
-from mqjax.training.experiment import Experiment, check_discount, check_every_action
+from mqjax.training.experiment import Experiment
 from mqjax.training.hyperparameters import Hyperparameters
+from mqjax.training.requirements import check_discount, check_every_action
 
 
 def experiment(settings: Mapping[str, Any]) -> Experiment:
@@ -42,7 +43,7 @@ def assemble(config: Config) -> Experiment:
     whole = Experiment(
         env=env,
         q=q_function(config),
-        source=_source(config, exploration),
+        source=sources.build(settings, config.problem, config.data, exploration),
         rule=rule,
         lookahead=Lookahead(**settings.model_dump(include=set(OF_TREES))),
         model=_model(config),
@@ -54,6 +55,9 @@ def assemble(config: Config) -> Experiment:
         dtype=settings.dtype,
         time_limit=settings.time_limit,
         eval_episodes=settings.eval_episodes or 0,
+        act_depth=settings.act_depth,
+        eval_depth=settings.eval_depth,
+        learn_from=settings.learn_from,
     )
     if config.data and config.data.logs is None:
         check_every_action(config.data.arrays["actions"], env, whole.q)
@@ -62,7 +66,7 @@ def assemble(config: Config) -> Experiment:
 
 def hyperparameters(config: Config) -> Hyperparameters:
     settings = config.settings
-    exploration = None if settings.epsilon_end is None else _exploration(settings)
+    exploration = sources.exploration(settings)
     return Hyperparameters(
         check_discount(settings.discount, settings.dtype), rule(config), exploration
     )
@@ -75,6 +79,8 @@ def q_function(config: Config) -> TrainableQ:
         longest = np.linalg.norm(np.asarray(problem.features), axis=-1).max() or 1.0
     made = _features(config, None if problem.features is None else problem.features / longest)
     q = made if isinstance(made, TrainableQ) else LinearQ.zeros(made, env.num_actions)
+    if settings.initial_q is not None:
+        return load_q(settings.initial_q, like=q)
     if settings.initial_weights is not None and "initial_weights" not in config.features.parameters:
         if not isinstance(q, LinearQ):
             raise Refusal(
@@ -98,6 +104,9 @@ def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ
     low, high = read_ranges(settings.ranges) if settings.ranges else box
     offered = dict(settings, env=env, low=low, high=high)
     offered.update(num_states=count_observations(env), table=table)
+    offered["board"] = (
+        getattr(first_state(env)[1], "shape", "a pytree") if "board" in code.parameters else None
+    )
     first = next(iter(code.parameters), None)
     if not (isinstance(code.target, type) or first is None or first in offered):
         wanted = code.wanted(offered)
@@ -117,38 +126,6 @@ def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ
     return made
 
 
-def _exploration(settings: Any) -> Exploration:
-    fix = "Use the share of the run in which ε falls, such as 0.5."
-    share = checks.scalar("epsilon_fraction", settings.epsilon_fraction, "[0, 1]", fix)
-    fall = share * settings.steps
-    return Exploration(start=settings.epsilon_start, end=settings.epsilon_end, steps=fall)
-
-
-def _source(config: Config, exploration: Any) -> Source:
-    settings, problem, data, env = config.settings, config.problem, config.data, config.problem.env
-    if settings.source == "replay":
-        return Replay(settings.buffer_size, exploration)
-    if data and data.logs is None:
-        return Buffer.from_columns(env, **data.arrays)
-    if data and data.logs and settings.source == "logged":
-        return data.logs
-    if not isinstance(env, FiniteMDP):
-        return Buffer.from_random_play(_fixed_key(), env, settings.buffer_size, settings.time_limit)
-    live = np.repeat(~env.terminal[:, None], env.num_actions, axis=1)
-    live &= True if env.legal is None else env.legal
-    distribution = Distribution(
-        live / live.sum() if problem.distribution is None else problem.distribution
-    )
-    if settings.source == "buffer":
-        return Buffer.from_distribution(_fixed_key(), distribution, settings.buffer_size)
-    return distribution
-
-
-def _fixed_key() -> jax.Array:
-    """A fixed buffer is part of the problem, like a data set: every seed gets the same one."""
-    return jax.random.key(0, impl="threefry2x32")
-
-
 def _model(config: Config) -> models.Model | None:
     if config.settings.model == "simulator":
         return None
@@ -162,8 +139,19 @@ def rule(config: Config) -> rules.Rule:
     for name in "learning_rate", "second_rate":
         if (rate := offered[name]) is not None and settings.schedule == "decaying":
             offered[name] = rules.Decaying(checked_rate(name, rate), settings.decay_steps)
-    if settings.optimizer != "sgd":
-        import optax  # a third of a second that most runs do not need
-
-        offered["optimizer"] = getattr(optax, settings.optimizer)
+        if rate is not None and settings.schedule == "linear":
+            offered[name] = rules.Linear(checked_rate(name, rate), settings.steps)
+    if (clip := settings.gradient_clip) is not None:
+        checks.scalar("gradient_clip", clip, "[0, inf)", "Use a norm such as 10, or 0 for none.")
+    if settings.optimizer != "sgd" or clip:
+        offered["optimizer"] = _optimizer(settings.optimizer, clip)
     return config.rule.call(**offered)
+
+
+@cache  # the same function each time, so that runs can share a compilation
+def _optimizer(name: str, clip: float | None) -> Callable[[Any], Any]:
+    import optax  # a third of a second that most runs do not need
+
+    if clip is None:
+        return getattr(optax, name)
+    return lambda rate: optax.chain(optax.clip_by_global_norm(clip), getattr(optax, name)(rate))

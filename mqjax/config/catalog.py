@@ -7,6 +7,7 @@ settings that its parameters are named after.
 RULES = {
     "q-learning": "mqjax.rules.q_learning:QLearning",
     "target-network": "mqjax.rules.rivals:TargetNetwork",
+    "double-q": "mqjax.rules.double_q:DoubleQ",
     "truncated-target": "mqjax.rules.rivals:TruncatedTarget",
     "regularized-target": "mqjax.rules.rivals:RegularizedTarget",
     "coupled": "mqjax.rules.rivals:Coupled",
@@ -20,5 +21,6 @@ FEATURES = {
     "tile": "mqjax.features.tile:Tile",
     "fourier": "mqjax.features.fourier:Fourier",
     "polynomial": "mqjax.features.polynomial:Polynomial",
-    "network": "mqjax.q.network:NetworkQ.mlp",
+    "tuples": "mqjax.features.tuples:Tuples",
+    "network": "mqjax.q.network:NetworkQ.built_in",
 }

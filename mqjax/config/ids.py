@@ -18,6 +18,7 @@ from mqjax.config.resolve import Config
 from mqjax.envs.base import first_state
 from mqjax.envs.precision import for_present_mode
 from mqjax.q.base import TrainableQ, digest_of
+from mqjax.q.files import stored_arrays
 from mqjax.training import digests
 
 
@@ -30,7 +31,13 @@ class Identifier:
 
     def __call__(self, config: Config) -> str:
         """Settings at their declared defaults are left out, so that adding one changes no id."""
-        values = config.settings.model_dump(exclude={"problem"}, exclude_defaults=True)
+        values = config.settings.model_dump(exclude={"problem", "preset"}, exclude_defaults=True)
+        if values.get("network") == "mlp":  # as every network was before there was a choice
+            del values["network"]
+        if path := values.get("initial_q"):
+            values["initial_q"] = self._once(
+                path, lambda: traces.digest_of_arrays(stored_arrays(path))
+            )
         if config.data is not None:
             values["data"] = config.data.fingerprint
         if mended := revisions.applying_to(config):
@@ -52,7 +59,14 @@ class Identifier:
         if not (features.is_users or rule.is_users):
             return parts
 
-        read = {*features.parameters, "features", "ranges", "initial_weights", "feature_scale"}
+        read = {
+            *features.parameters,
+            "features",
+            "ranges",
+            "initial_weights",
+            "feature_scale",
+            "initial_q",
+        }
         key = problem, settings.dtype, *(value for name, value in settings if name in read)
         q: TrainableQ = self._once((key, "q"), lambda: build.q_function(config))
         if features.is_users:

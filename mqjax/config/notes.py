@@ -10,7 +10,9 @@ from mqjax.config.resolve import Config
 from mqjax.config.settings import Settings
 from mqjax.envs.reading import FORESEEN, read
 
-_WHEN = dict.fromkeys(("breadth", "estimator", "sampling"), "from depth 2, in a random environment")
+_WHEN = dict.fromkeys(
+    ("breadth", "estimator", "sampling"), "where a tree compares actions in a random environment"
+)
 _WHEN["beam"] = "where the tree is wider than it"
 
 
@@ -24,9 +26,17 @@ class Notes:
 
     def add(self, asked: Settings, config: Config) -> None:
         settings = config.settings
-        for name in sorted(asked.model_fields_set - {"problem", "env_params", "log_points"}):
-            changed = getattr(settings, name) != getattr(asked, name)
+        for name in sorted(
+            asked.model_fields_set - {"problem", "env_params", "log_points", "steps"}
+        ):
+            value, wanted = getattr(settings, name), getattr(asked, name)
+            is_unsaid = {"gradient_clip": 0, "eval_depth": settings.act_depth}.get(name) == wanted
+            changed = value != wanted and not is_unsaid
             self._idle.setdefault(name, []).append(changed)
+        if asked.steps not in (None, settings.steps):
+            self.say(
+                f"steps={asked.steps:,} is run as {settings.steps:,}, a whole number of rollouts."
+            )
         if settings.rule == "regularized-target" and not settings.eta:
             self.say(
                 "regularized-target with eta=0 is a plain moving average of the weights, and can "

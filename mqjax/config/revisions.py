@@ -34,7 +34,9 @@ def _had_small_steps(config: Config) -> bool:
 
 def _had_long_sums(config: Config) -> bool:
     settings = config.settings
-    per_row = settings.steps // max(settings.log_points, 1) * (settings.source == "replay")
+    per_row = (
+        settings.steps // max(settings.log_points, 1) * (settings.source in ("replay", "rollouts"))
+    )
     terms = max(per_row, settings.time_limit or 0)
     if terms <= _MANY_TERMS or settings.dtype == "float64":
         return False

@@ -17,6 +17,7 @@ from mqjax._util.parameters import table_text
 from mqjax._util.refusal import Refusal
 from mqjax._util.spelling import choice
 from mqjax.config import catalog
+from mqjax.config.presets import PRESETS
 
 
 def _number(value: Any) -> Any:
@@ -62,18 +63,25 @@ def _name_text(name: str, value: Any) -> str:
 
 
 _AS_TEXT: dict[str, Any] = {"env_params": table_text, "ranges": _ranges_text}
-_AS_TEXT |= {name: partial(_name_text, name) for name in ("problem", "features", "rule", "data")}
+_AS_TEXT |= {
+    name: partial(_name_text, name) for name in ("problem", "features", "rule", "data", "initial_q")
+}
 
+Flag = Annotated[bool, BeforeValidator(lambda value: getattr(value, "item", lambda: value)())]
 Count = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 
 CHOICES = {
     "rule": tuple(catalog.RULES),
-    "schedule": ("constant", "decaying"),
-    "optimizer": ("sgd", "adam", "rmsprop", "adagrad"),
+    "preset": tuple(PRESETS),
+    "schedule": ("constant", "decaying", "linear"),
+    "optimizer": ("sgd", "adam", "radam", "rmsprop", "adagrad"),
+    "network": ("mlp", "cnn"),
+    "learn_from": ("taken", "all"),
+    "store": ("states", "transitions"),
     "features": tuple(catalog.FEATURES),
     "feature_scale": ("raw", "unit"),
-    "source": ("distribution", "buffer", "replay", "logged"),
+    "source": ("distribution", "buffer", "replay", "rollouts", "logged"),
     "norm": ("euclidean", "sum"),
     "estimator": ("mean", "double"),
     "sampling": ("independent", "common", "stratified"),
@@ -97,11 +105,15 @@ class Settings(BaseModel):
         "logged transitions, or module:function"
     )
     env_params: str | None = Field(None, description="the environment's parameters, as a table")
+    preset: str | None = Field(None, description="named defaults, which other settings override")
     depth: Count = Field(1, description="n, the steps from the root to a leaf")
     breadth: Count = Field(1, description="m, the draws of each action at each node")
     beam: Count | None = Field(None, description="k, the nodes kept per level, or actions per node")
     estimator: str = Field("mean", description="how a node's best action is valued")
     sampling: str = Field("independent", description="whether the draws in a tree are shared")
+    act_depth: Count = Field(0, description="the depth of the tree by which play chooses")
+    eval_depth: Count | None = Field(None, description="the same for evaluation, if it differs")
+    learn_from: str = Field("taken", description="which actions of a state learn")
     model: str = Field("simulator", description="what grows the tree below its root")
     model_units: Count | None = Field(None, description="the width of a learned model's network")
     model_rate: Real | None = Field(None, description="the step size of a learned model's network")
@@ -122,13 +134,16 @@ class Settings(BaseModel):
     outer_radius: Real | None = Field(
         None, description="the ball for a regularized target's weights"
     )
-    schedule: str = Field("constant", description="α, or α / (1 + t / decay_steps)")
+    schedule: str = Field("constant", description="α; α / (1 + t / decay_steps); or α down to 0")
     decay_steps: Real | None = _traced(None, description="the steps in which a decaying α halves")
     optimizer: str = Field("sgd", description="the plain step, or an optax optimiser")
+    gradient_clip: Real | None = Field(
+        None, description="a bound on the gradient's norm; 0 for none"
+    )
     discount: Real | None = _traced(
         None, description="γ, from 0 to 1; it may be 1 only if episodes end"
     )
-    steps: Count | None = Field(None, description="the number of updates")
+    steps: Count | None = Field(None, description="the number of updates, or of rollouts' steps")
     batch_size: Count = Field(1, description="the pairs averaged in one update")
     features: str | None = Field(None, description="the feature map, or module:function")
     feature_scale: str = Field(
@@ -139,13 +154,22 @@ class Settings(BaseModel):
     norm: str = Field("euclidean", description="which length of a Gaussian φ is 1")
     tilings: Count | None = Field(None, description="the grids of a tile coding")
     order: Count | None = Field(None, description="the highest frequency or power per dimension")
+    network: str | None = Field(None, description="the kind of network; by default, cnn for images")
+    layer_norm: Flag = Field(False, description="whether LayerNorm follows each hidden layer")
     hidden_units: Count | None = Field(None, description="the width of a network")
     hidden_layers: Count | None = Field(None, description="the hidden layers of a network")
     ranges: str | None = Field(None, description="what features cover, as 'low:high low:high'")
     initial_weights: Real | None = Field(None, description="the value at which all weights start")
+    initial_q: str | None = Field(None, description="a file from mq.save_q to start from")
     source: str | None = Field(None, description="where training pairs come from")
     data: str | None = Field(None, description="an NPZ file of states and actions, or of logs")
     buffer_size: Count | None = Field(None, description="the pairs that a buffer holds")
+    store: str = Field("states", description="what replay keeps: states are simulated afresh")
+    actors: Count | None = Field(None, description="the copies that play a rollout")
+    horizon: Count | None = Field(None, description="the steps of each actor in a rollout")
+    epochs: Count | None = Field(None, description="the passes over a rollout")
+    trace: Real | None = Field(None, description="λ, of Peng's return along a rollout")
+    n_step: Count | None = Field(None, description="the rewards in an n-step return")
     epsilon_start: Real | None = _traced(None, description="ε at the first step")
     epsilon_end: Real | None = _traced(None, description="ε after its fall")
     epsilon_fraction: Real | None = _traced(
@@ -205,7 +229,7 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     def beside(name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [beside(name, one) for one in value]
-        if name == "data" or (name == "problem" and is_mdp_file(value)):
+        if name in ("data", "initial_q") or (name == "problem" and is_mdp_file(value)):
             return str(file.parent / Path(str(value)).expanduser())
         module, _, attribute = str(value).rpartition(":")
         source = file.parent / f"{module.removesuffix('.py')}.py"
@@ -274,4 +298,5 @@ def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
         raise Refusal(f"{name} is missing. Name one, such as 'star' or 'cartpole'.")
     field = model.model_fields[name]
     kind = "a whole number" if "int" in str(field.annotation) else "a finite number"
+    kind = "true or false" if field.annotation is bool else kind
     raise Refusal(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")

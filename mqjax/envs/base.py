@@ -83,7 +83,7 @@ def count_observations(env: Environment) -> int | None:
     return getattr(env, "num_states", None) or getattr(env, "num_observations", None)
 
 
-def if_random(env: Environment, streams: Stream) -> Stream | None:
+def if_random(env: Environment, streams: Stream | None) -> Stream | None:
     """None for an environment that would ignore them, so that they are never computed."""
     return None if is_deterministic(env) else streams
 

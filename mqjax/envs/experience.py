@@ -23,10 +23,41 @@ class Experience(NamedTuple):
     legal: Bool[Array, "*batch A"] | None = None  # after the step, if some actions are not
 
 
-def record(env: Environment, state: State, transition: Transition, dtype: DTypeLike) -> Experience:
+class Labelled(NamedTuple):
+    """An observation whose target is known already. It takes a state's place in a pair."""
+
+    observation: Observation
+    targets: Float[Array, "*batch"]  # or with a last axis, one for each action; −∞ where illegal
+    largest_return: Float[Array, "*batch"]  # in size, among the rewards that went into those
+
+
+def stored_observation(env: Environment, state: State, dtype: DTypeLike) -> Observation:
+    """An environment whose floats hold only flags or small integers names their `narrow_dtype`."""
+    narrow = getattr(env, "narrow_dtype", None)
+    return (
+        env.observe(state).astype(narrow) if narrow is not None else _observation(env, state, dtype)
+    )
+
+
+def _observation(env: Environment, state: State, dtype: DTypeLike) -> Observation:
+    return cast(env.observe(state), dtype)
+
+
+def restored(env: Environment, observation: Observation) -> Observation:
+    return observation if getattr(env, "narrow_dtype", None) is None else observation.astype(float)
+
+
+def record(
+    env: Environment,
+    state: State,
+    transition: Transition,
+    dtype: DTypeLike,
+    is_narrow: bool = False,
+) -> Experience:
     after, reward, terminated = transition
     legal = legal_in(env, after) if has_masks(env) else None
-    before, after = cast((env.observe(state), env.observe(after)), dtype)
+    observe = stored_observation if is_narrow else _observation
+    before, after = observe(env, state, dtype), observe(env, after, dtype)
     after = where(terminated, before, after)  # the state in which an episode ends may be NaN
     return Experience(before, reward.astype(dtype), after, terminated, legal)
 
@@ -37,11 +68,12 @@ def try_out(
     states: State,
     actions: Int[Array, "*batch"],
     dtype: DTypeLike,
+    is_narrow: bool = False,
 ) -> Experience:
     """Take each pair's step in the environment."""
 
     def one(stream: Stream, state: State, action: Array) -> Experience:
-        return record(env, state, simulate(env, stream, state, action), dtype)
+        return record(env, state, simulate(env, stream, state, action), dtype, is_narrow)
 
     return over(actions.shape, one, streams, states, actions)
 

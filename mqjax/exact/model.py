@@ -52,6 +52,8 @@ class LinearProblem:
                 f"{type(env).__name__} with source={type(source).__name__} has no exact analysis. "
                 "Use a finite problem with source='distribution'."
             )
+        if whole.learns_all:
+            raise Refusal("learn_from='all' has no exact analysis. Use learn_from='taken'.")
         if outranks(env, "observe", "optimal_q"):
             raise Refusal(
                 f"env={type(env).__name__} replaces observe, which the exact analysis does not "

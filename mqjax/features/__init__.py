@@ -8,6 +8,7 @@ from mqjax.features.gaussian import Gaussian
 from mqjax.features.polynomial import Polynomial
 from mqjax.features.sparse import Sparse
 from mqjax.features.tile import Tile
+from mqjax.features.tuples import Tuples
 
 __all__ = [
     "Dense",
@@ -20,4 +21,5 @@ __all__ = [
     "Table",
     "Tabular",
     "Tile",
+    "Tuples",
 ]

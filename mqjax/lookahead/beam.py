@@ -19,7 +19,7 @@ def grow_best_actions(trees: Trees, level: Level, depth: int, q: ActionValues) -
     """In a random environment, each node tries only the actions that q ranks highest."""
     fan, tried = trees.shape.fan, trees.shape.actions
     for _ in range(depth):
-        best = best_rows(level.paths.masked(q(level.states, level.paths.shape)), tried)
+        best = best_rows(level.paths.masked(q(level.states, level.paths)), tried)
         level = trees.children(level, separately(jnp.tile, best, (fan // tried, 1, 1)))
     return level
 
@@ -39,7 +39,7 @@ def search(trees: Trees, first: Level, q: ActionValues, width: int) -> Targets:
 
     def deepen(beam: _Beam, _: None) -> tuple[_Beam, None]:
         states, paths = trees.children(Level(beam.states, beam.paths, numbers))[:2]
-        worth = separately(paths.worth, q(states, paths.shape))
+        worth = separately(paths.worth, q(states, paths))
         best = best_rows(jnp.where(paths.goes_on, worth, -jnp.inf), width)
         ended = max_over_rows(jnp.where(paths.goes_on, -jnp.inf, worth))
         kept = separately(jax.tree.map, lambda x: x[best, roots], (states, paths))

@@ -17,8 +17,8 @@ from mqjax.lookahead.paths import Paths
 from mqjax.lookahead.shape import Shape
 from mqjax.lookahead.simulators import Actions, Outcome, Simulator
 
-ActionValues = Callable[[State, tuple[int, ...]], Float[Array, "A nodes roots"]]
-"""q for a batch of states, given the shape of that batch."""
+ActionValues = Callable[[State, Paths], Float[Array, "A nodes roots"]]
+"""q in the states of a level, given the paths to them."""
 
 Stratum = tuple[Array, int] | None
 """(j, m), to keep a draw within the j-th of m equal parts of [0, 1)."""

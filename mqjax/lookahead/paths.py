@@ -84,6 +84,12 @@ class Paths(NamedTuple):
     def masked(self, q: Float[Array, "A nodes *roots"]) -> Float[Array, "A nodes *roots"]:
         return without_illegal(q, self.legal)
 
+    def chosen_by(self, chooser: Array, judge: Array) -> Float[Array, "A nodes *roots"]:
+        """Action values in the order of the chooser's, whose max is the judge's for its best."""
+        chooser = self.masked(chooser)
+        shifted = chooser - largest(chooser) + pick(judge, chooser.argmax(0))
+        return jnp.where(self.goes_on, shifted, judge)
+
     def worth(self, q: Float[Array, "A nodes *roots"]) -> Float[Array, "nodes *roots"]:
         """Each path's return, and where its episode goes on, the discounted max of q."""
         best = largest(self.masked(q))

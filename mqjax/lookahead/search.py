@@ -1,11 +1,16 @@
 """The choice among the ways to visit a tree."""
 
 from functools import partial
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mqjax._xla.arrays import merge_axes
 from mqjax._xla.draws import Stream
-from mqjax.envs.base import Environment, State, if_random
+from mqjax.envs.base import Environment, State, if_random, is_deterministic
 from mqjax.lookahead import beam, depth_first, tree
 from mqjax.lookahead.nodes import ActionValues, Level, Stratum, Trees
 from mqjax.lookahead.paths import Targets
@@ -28,12 +33,36 @@ def targets(
     return found._replace(values=found.values[0])
 
 
+class Roots(NamedTuple):
+    """The first steps of the trees of some states: [draws, actions, *batch], as one axis."""
+
+    streams: Stream | None
+    states: State
+    actions: Int[Array, " roots"]
+    stratum: Stratum
+
+
+def roots_of_every_action(
+    world: Any, lookahead: Lookahead, states: State, streams: Stream | None, batch: tuple[int, ...]
+) -> Roots:
+    """Each is drawn as often as the nodes below it. `world` is an environment or a model."""
+    shape = lookahead.root_draws(world) * world.num_actions, *batch
+    root = lax.broadcasted_iota(jnp.int32, shape, 0)
+    draws, actions = jnp.divmod(root, world.num_actions)
+    sampling = "independent" if is_deterministic(world) else lookahead.sampling_in(world)
+    streams = streams and streams.fork(root if sampling == "independent" else draws)
+    states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
+    streams, states, actions, draws = merge_axes((streams, states, actions, draws), root.ndim)
+    stratum = (draws, lookahead.breadth) if sampling == "stratified" else None
+    return Roots(streams, states, actions, stratum)
+
+
 def targets_in(
     env: Environment,
     q: QFunction,
     lookahead: Lookahead,
     discount: Float[Array, ""],
-    streams: Stream,
+    streams: Stream | None,
     states: State,
     actions: Int[Array, " roots"],
     max_leaves: int,
@@ -42,4 +71,5 @@ def targets_in(
     """`targets`, for an environment and any q."""
     trees = Trees(lookahead.shape(env), OfEnvironment(env), if_random(env, streams), discount)
     first = trees.first_level(states, actions, stratum)
-    return targets(trees, first, partial(values_in, env, q), max_leaves).values
+    values = lambda states, paths: values_in(env, q, states, paths.shape)  # noqa: E731
+    return targets(trees, first, values, max_leaves).values

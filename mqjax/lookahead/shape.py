@@ -1,5 +1,6 @@
 """The settings of a tree, and the shape that they give it in an environment."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -104,6 +105,13 @@ class Lookahead:
         double = self.estimator == "double" and tried > 1
         sampling = self.sampling_in(env)
         return Shape(depth, tried, self.breadth, double, None, tried < actions, sampling)
+
+    def root_draws(self, env: Any) -> int:
+        """Of each action's first step, where trees value all the actions of a state."""
+        return 1 if is_deterministic(env) else self.breadth
+
+    def at_depth(self, depth: int) -> "Lookahead":
+        return dataclasses.replace(self, depth=depth)
 
     def sampling_in(self, env: Any) -> str:
         """For a node of a random tree. A single draw has nothing to be stratified with."""

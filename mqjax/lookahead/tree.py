@@ -50,5 +50,5 @@ def best_mean(shape: Shape, children: Float[Array, "nodes *roots"]) -> Array:
 def targets(trees: Trees, level: Level, depth: int, q: ActionValues, grow: Grow = grow) -> Targets:
     """Of each node of a level. From `Trees.first_level`, with a depth of n − 1, they are τ_n."""
     states, leaves, _ = grow(trees, level, depth)
-    values = back_up(trees.shape, leaves, q(states, leaves.shape), depth)
+    values = back_up(trees.shape, leaves, q(states, leaves), depth)
     return Targets(values, leaves.largest_return)

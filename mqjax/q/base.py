@@ -130,9 +130,12 @@ class TrainableQ(eqx.Module):
 
     @abc.abstractmethod
     def linearized(
-        self, weights: LaneWeights, code: Code, action: Actions
+        self, weights: LaneWeights, code: Code, action: Actions | None
     ) -> tuple[PerPair, Adder]:
-        """q(s, a), and the way to step along its gradient at these weights."""
+        """q(s, a), and the way to step along its gradient at these weights.
+
+        With no actions, both the values and the amounts are for all of them: [A, batch, lanes].
+        """
 
     @abc.abstractmethod
     def gradient(self, weights: LaneWeights, code: Code, amounts: Amounts) -> LaneWeights:

@@ -16,9 +16,10 @@ from mqjax._util.storage import Arrays, Header
 from mqjax._util.trees import changed
 from mqjax._xla.named_arrays import arrays_of, with_arrays
 from mqjax._xla.packed import Packed
-from mqjax.features import Fourier, Gaussian, Polynomial, Table, Tabular
+from mqjax.features import Fourier, Gaussian, Polynomial, Table, Tabular, Tuples
 from mqjax.features.tile import Tile, coprime_displacement, odd_displacement
 from mqjax.q.base import TrainableQ
+from mqjax.q.cnn import CNN
 from mqjax.q.description import ROUNDING, Description, describe, differences
 from mqjax.q.linear import LinearQ
 from mqjax.q.mlp import MLP
@@ -26,7 +27,8 @@ from mqjax.q.network import NetworkQ
 
 _FIX = "Name a file that save_q wrote."
 _BUILT_IN: dict[str, Any] = {
-    kind.__name__.lower(): kind for kind in (Tabular, Table, Gaussian, Tile, Fourier, Polynomial)
+    kind.__name__.lower(): kind
+    for kind in (Tabular, Table, Gaussian, Tile, Fourier, Polynomial, Tuples)
 }
 
 
@@ -69,6 +71,10 @@ def load_q(path: str | os.PathLike[str], like: TrainableQ | None = None) -> Trai
     return q.with_weights(arrays["weights"])
 
 
+def stored_arrays(path: str | os.PathLike[str]) -> Arrays:
+    return _read(Path(path).expanduser())[1]
+
+
 def _arrays(q: TrainableQ) -> Arrays:
     """What is trained is one array, whatever its structure."""
     return arrays_of(q.with_parameters(None)) | {"weights": np.asarray(q.weights)}
@@ -105,8 +111,10 @@ def _first_run(q: TrainableQ) -> TrainableQ:
 def _built_in(q: TrainableQ) -> tuple[str | None, dict[str, Any]]:
     """A built-in map's name, and those of its constructor's arguments that are not arrays."""
     if type(q) is NetworkQ and type(mlp := q.parameters) is MLP:
-        sizes = [len(mlp.layers[0][0]), *(len(biases) for _, biases in mlp.layers)]
-        return "network", {"sizes": sizes, "box": mlp.box, "one_hot": mlp.one_hot}
+        return "network", _of_mlp(mlp) | {"box": mlp.box, "one_hot": mlp.one_hot}
+    if type(q) is NetworkQ and type(cnn := q.parameters) is CNN:
+        arguments = {"patch": len(cnn.filters[0]), "layer_norm": cnn.norm is not None}
+        return "cnn", _of_mlp(cnn.head) | arguments
     if type(q) is not LinearQ or (kind := type(q.features)) not in _BUILT_IN.values():
         return None, {}
     fields = {field.name: getattr(q.features, field.name) for field in dataclasses.fields(kind)}
@@ -115,10 +123,15 @@ def _built_in(q: TrainableQ) -> tuple[str | None, dict[str, Any]]:
     }
 
 
+def _of_mlp(mlp: MLP) -> dict[str, Any]:
+    sizes = [len(mlp.layers[0][0]), *(len(biases) for _, biases in mlp.layers)]
+    return {"sizes": sizes, "layer_norm": bool(mlp.norms)}
+
+
 def _rebuilt(file: Path, about: Header, arrays: Arrays) -> TrainableQ:
     name, arguments, weights = about["features"], about["arguments"], arrays["weights"]
-    if name == "network":
-        return NetworkQ(MLP(jax.random.key(0), **arguments))
+    if name in ("network", "cnn"):
+        return NetworkQ((CNN if name == "cnn" else MLP)(jax.random.key(0), **arguments))
     if name not in _BUILT_IN:
         raise Refusal(
             f"{file} holds the weights for features or a network of your own, but not their code. "

@@ -14,6 +14,7 @@ from mqjax._util.overrides import outranks
 from mqjax._util.refusal import Refusal
 from mqjax._util.trees import changed
 from mqjax._xla.draws import Stream
+from mqjax._xla.hints import separately
 from mqjax._xla.packed import Packed
 from mqjax.envs.base import Environment, Observation, count_observations, first_state
 from mqjax.features import Features
@@ -94,8 +95,12 @@ class LinearQ(TrainableQ):
         shape = (*self.weights.shape[:-1], *self.batched.working_shape)
         return in_lanes(self.weights.reshape(shape), len(streams.first))
 
-    def linearized(self, weights: Weights, code: Code, action: Actions) -> tuple[PerPair, Adder]:
+    def linearized(
+        self, weights: Weights, code: Code, action: Actions | None
+    ) -> tuple[PerPair, Adder]:
         add = Partial(_add_taken, Packed.of(self.features), code, action)
+        if action is None:
+            return separately(self.batched.values, weights, code), add
         return self.batched.value_taken(weights, code, action), add
 
     def gradient(self, weights: Weights, code: Code, amounts: Amounts) -> Weights:
@@ -108,6 +113,9 @@ def _batched(features: Features) -> Batched:
 
 
 def _add_taken(
-    features: Packed, code: Code, action: Actions, weights: Weights, amounts: PerPair
+    features: Packed, code: Code, action: Actions | None, weights: Weights, amounts: PerPair
 ) -> Weights:
-    return _batched(features.unpacked()).add_taken(weights, code, action, amounts)
+    batched = _batched(features.unpacked())
+    if action is None:
+        return batched.add(weights, code, amounts)
+    return batched.add_taken(weights, code, action, amounts)

@@ -1,5 +1,6 @@
 """A q that is a neural network."""
 
+import inspect
 import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -25,6 +26,7 @@ from mqjax.envs.base import Environment, Observation
 from mqjax.features.batched.base import Actions, Amounts, Code, PerPair, per_action
 from mqjax.q.base import Adder, LaneWeights, TrainableQ, in_lanes
 from mqjax.q.batched_network import BatchedNetwork
+from mqjax.q.cnn import CNN, MakeCNN, has_image
 from mqjax.q.mlp import MLP, MakeMLP
 
 _MASK = -1e6  # networks mark illegal actions with values such as -1e9 and -inf
@@ -33,7 +35,7 @@ _MASK = -1e6  # networks mark illegal actions with values such as -1e9 and -inf
 class NetworkQ(TrainableQ):
     """Any callable pytree from one observation to its action values, such as an equinox module.
 
-    Its floating-point arrays are trained, from the values given. See also `random` and `mlp`.
+    Its floating-point arrays are trained, from the values given. See also `random`, `mlp`, `cnn`.
     """
 
     parameters: PyTree  # the network, with None in the place of all that is not trained
@@ -76,11 +78,46 @@ class NetworkQ(TrainableQ):
         hidden_layers: int = 2,
         low: Any = None,
         high: Any = None,
+        layer_norm: bool = False,
     ) -> "NetworkQ":
         """A ReLU network. Inputs are scaled from `low` and `high` to [-1, 1], if given."""
-        return cls.random(
-            MakeMLP.suiting(as_environment(env), hidden_units, hidden_layers, low, high)
-        )
+        env = as_environment(env)
+        return cls.random(MakeMLP.suiting(env, hidden_units, hidden_layers, layer_norm, low, high))
+
+    @classmethod
+    def cnn(
+        cls,
+        env: Environment,
+        hidden_units: int = 128,
+        hidden_layers: int = 1,
+        layer_norm: bool = False,
+    ) -> "NetworkQ":
+        """A 3 × 3 convolution of 16 filters over the observation's grid, and then an MLP."""
+        env = as_environment(env)
+        return cls.random(MakeCNN.suiting(env, hidden_units, hidden_layers, layer_norm))
+
+    @classmethod
+    def built_in(
+        cls,
+        env: Environment,
+        network: str,
+        hidden_units: int,
+        hidden_layers: int,
+        layer_norm: bool,
+        low: Any = None,
+        high: Any = None,
+    ) -> "NetworkQ":
+        """What the setting `features = "network"` makes."""
+        if network == "cnn":
+            return cls.cnn(env, hidden_units, hidden_layers, layer_norm)
+        return cls.mlp(env, hidden_units, hidden_layers, low, high, layer_norm)
+
+    @classmethod
+    def derived_defaults(cls, settings: dict[str, Any], env: Any) -> dict[str, Any]:
+        network = settings["network"] or ("cnn" if has_image(env) else "mlp")
+        parameters = inspect.signature(getattr(cls, network)).parameters
+        sizes = {name: parameters[name].default for name in ("hidden_units", "hidden_layers")}
+        return sizes | {"network": network}
 
     @property
     def network(self) -> PyTree:
@@ -135,18 +172,18 @@ class NetworkQ(TrainableQ):
         return jax.vmap(self._drawn, out_axes=-1)(streams.keys())
 
     def linearized(
-        self, weights: LaneWeights, code: Code, action: Actions
+        self, weights: LaneWeights, code: Code, action: Actions | None
     ) -> tuple[PerPair, Adder]:
         values, backward = self.batched.with_gradient(weights, code)
         add = Partial(_add_taken, backward, action, len(values))
-        return separately(pick, values, action), add
+        return values if action is None else separately(pick, values, action), add
 
     def gradient(self, weights: LaneWeights, code: Code, amounts: Amounts) -> LaneWeights:
         return self.batched.with_gradient(weights, code)[1](amounts)
 
     def masked(self, weights: LaneWeights, code: Code, values: Array) -> Array | None:
         """A mask is hugely negative even at zero weights, where a value that has diverged is 0."""
-        if isinstance(self.parameters, MLP):
+        if type(self.parameters) in (MLP, CNN):
             return None
 
         def at_zero() -> Array:
@@ -165,6 +202,7 @@ class NetworkQ(TrainableQ):
 
 
 def _add_taken(
-    backward: Any, action: Actions, num_actions: int, weights: LaneWeights, amounts: PerPair
+    backward: Any, action: Actions | None, num_actions: int, weights: LaneWeights, amounts: PerPair
 ) -> LaneWeights:
-    return jax.tree.map(jnp.add, weights, backward(per_action(amounts, action, num_actions)))
+    by_action = amounts if action is None else per_action(amounts, action, num_actions)
+    return jax.tree.map(jnp.add, weights, backward(by_action))

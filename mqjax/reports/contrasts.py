@@ -133,10 +133,11 @@ _SWITCHES_OFF: dict[str, tuple[int | None, tuple[str, ...]]] = {
 _BRINGS = {
     "schedule": ("decay_steps",),
     "rule": ("second_rate", "target_period", "clip", "inner_radius", "outer_radius"),
-    "features": ("bins", "width", "tilings", "order", "hidden_units", "hidden_layers"),
+    "features": ("bins", "width", "tilings", "order", "hidden_units", "hidden_layers", "network"),
     "model": ("model_units", "model_rate", "model_updates", "block"),
     "source": (
         *("buffer_size", "block", "time_limit"),
+        *("actors", "horizon", "epochs", "trace", "n_step"),
         *("epsilon_start", "epsilon_end", "epsilon_fraction"),
     ),
 }

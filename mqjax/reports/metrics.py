@@ -9,6 +9,7 @@ from mqjax._util.spelling import choice
 from mqjax.config.settings import Settings
 
 WINDOW = 0.05  # the share of a run over which returns are averaged, as in the paper
+_PLAYING = "replay", "rollouts"
 RETURNS = "eval_return", "episode_return"
 METRICS = "q_error", *RETURNS, "weight_norm", "q_bias", "model_error"
 STATISTICS = "final", "run_mean"
@@ -47,7 +48,7 @@ def metric_by_config(results: pd.DataFrame, metric: str | None = None) -> pd.Ser
 
 def check_metric(metric: str, settings: Settings, finite: bool) -> None:
     """Before any training: whether runs with these settings will report `metric`."""
-    needs = {"q_error": finite, "q_bias": finite, "episode_return": settings.source == "replay"}
+    needs = {"q_error": finite, "q_bias": finite, "episode_return": settings.source in _PLAYING}
     needs |= {
         "eval_return": bool(settings.eval_episodes),
         "model_error": settings.model == "learned",
@@ -126,7 +127,7 @@ def _suited(facts: pd.DataFrame) -> pd.DataFrame:
     suited["episode_return"] &= tasks["episodes"].transform("max") > 0
     # Unless pairs come from μ, the largest error is usually in a state that was never visited.
     source = facts["source"]
-    is_partial = source.isin(["replay", "logged"]) | ((source == "buffer") & facts["data"].notna())
+    is_partial = source.isin([*_PLAYING, "logged"]) | ((source == "buffer") & facts["data"].notna())
     suited["q_error"] &= ~(is_partial & suited[list(RETURNS)].any(axis=1))
     return suited
 

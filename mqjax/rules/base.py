@@ -24,14 +24,23 @@ PerPair = Float[Array, " batch"]
 class Batch(Protocol):
     """One step's pairs, as functions of whichever weights a rule wants to ask about."""
 
+    @property
+    def size(self) -> int:
+        """Its states. There are more pairs than that if every action of a state learns."""
+
     def value(self, weights: Weights) -> PerPair:
         """q(s, a)."""
 
-    def target(self, weights: Weights, clip: Array | None = None) -> PerPair:
-        """τ_n(s, a), with q at the leaves kept within ±clip."""
+    def target(
+        self, weights: Weights, clip: Array | None = None, chooser: Weights = None
+    ) -> PerPair:
+        """τ_n(s, a), with q at the leaves kept within ±clip.
+
+        Given a `chooser`, those weights pick each leaf's action, and `weights` only value it.
+        """
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:
-        """weights + the mean over the batch of amount · φ(s, a); a network's φ is its gradient."""
+        """weights + Σ amount · φ(s, a) / size; a network's φ is its gradient."""
 
 
 class Proposal(NamedTuple):
@@ -85,6 +94,9 @@ class Rule(eqx.Module):
 
     @abc.abstractmethod
     def propose(self, weights: Weights, second: Any, batch: Batch, step: Step) -> Proposal: ...
+
+    def needs_linear_q(self) -> bool:
+        return self.needs_linear
 
     def second_weights(self, weights: Weights) -> Weights | None:
         """Their value at the start, if the rule has any."""

@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mqjax._util import checks, trees
 from mqjax._util.refusal import Refusal
 from mqjax.rules.base import Batch, Proposal, Rule, RuleState, Weights
-from mqjax.rules.schedules import Rate, Step, checked_rate, rate_at
+from mqjax.rules.schedules import Rate, Step, checked_period, checked_rate, rate_at
 
 
 class TargetNetwork(Rule):
@@ -29,8 +28,7 @@ class TargetNetwork(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        period = checks.count("target_period", self.target_period, "Use 100, say.", most=2**31 - 1)
-        self.target_period = np.array(period, np.int32)
+        self.target_period = checked_period(self.target_period)
         if self.clip is not None:
             self.clip = checks.scalar("clip", self.clip, "(0, inf)", "Use max |r| / (1 − γ).")
 
@@ -183,7 +181,7 @@ class GreedyGQ(_TwoSpeeds):
     def propose(self, weights: Weights, second: Weights, batch: Batch, step: Step) -> Proposal:
         targets, gradient_of = jax.vjp(batch.target, weights)
         errors, expected = targets - batch.value(weights), batch.value(second)
-        (correction,) = gradient_of(-expected / len(expected))
+        (correction,) = gradient_of(-expected / batch.size)
         beta = rate_at(self.second_rate, step, weights)
         change = batch.add(jnp.zeros_like(second), beta * (errors - expected))
         return Proposal(errors, second, correction, change)

@@ -1,7 +1,7 @@
 """ε-greedy play, and replay of what it leaves behind."""
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,11 +10,12 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mqjax._util import checks
+from mqjax._util.spelling import choice
 from mqjax._xla.arrays import Slices
 from mqjax._xla.draws import Stream, below
 from mqjax.envs.episodes import ActingDraws, Actors, random_actions, reset
 from mqjax.envs.experience import record, try_out
-from mqjax.sources.base import BLOCK, Bits, Context, Episodes, Pairs, Policy, Pool, Source
+from mqjax.sources.base import BLOCK, Bits, Context, Episodes, Pairs, Playing, Policy, Pool
 from mqjax.sources.exploration import Schedule, as_schedule, by_lane
 
 MAX_BUFFER = 2**29
@@ -23,44 +24,41 @@ MAX_BUFFER = 2**29
 class ReplayState(NamedTuple):
     actors: Actors  # one in each lane
     # It has a block of spare slots, so a block never overwrites what it draws from. It keeps the
-    # simulator's states, or for a model, what was seen to happen.
+    # simulator's states, or what was seen to happen.
     ring: Pairs
 
 
-class Replay(Source):
+class Replay(Playing):
     """ε-greedy play, with uniform draws from the last `capacity` pairs played.
 
     A block of steps draws from the buffer as it stood when the block began. The first block,
     which has no past, draws from fresh start states with uniformly random actions.
 
-    `epsilon` is an `Exploration`, a constant, or a function of the step.
+    `epsilon` is an `Exploration`, a constant, or a function of the step. With `store="states"`
+    each draw is simulated afresh. With "transitions" it is replayed as it happened, as in DQN.
     """
 
     capacity: int = eqx.field(static=True)
-    epsilon: Schedule
+    store: str = eqx.field(static=True)
 
-    plays: ClassVar[bool] = True
-
-    def __init__(self, capacity: int, epsilon: Schedule | float) -> None:
+    def __init__(self, capacity: int, epsilon: Schedule | float, *, store: str = "states") -> None:
         self.capacity, self.epsilon = checked_size(capacity), as_schedule(epsilon)
+        self.store = choice("store", store, ("states", "transitions"))
+
+    @property
+    def has_states(self) -> bool:
+        return self.store == "states"
 
     @property
     def default_block(self) -> int:
         """A longer block than the buffer would leave some steps out of every draw."""
         return min(BLOCK, self.capacity)
 
-    @property
-    def exploration(self) -> Schedule:
-        return self.epsilon
-
-    def with_exploration(self, exploration: Schedule) -> Self:
-        return eqx.tree_at(lambda source: source.epsilon, self, exploration)
-
     def pairs_kept(self, context: Context) -> int:
         return self.capacity + context.block
 
     def simulator_calls(self, context: Context, steps: Any, tree: int) -> Any:
-        if context.has_model:  # it replays steps as they were seen, and begins with one block
+        if self._records(context):  # it replays steps as they were seen, and begins with one block
             return steps + context.block * (steps > 0)
         return steps + super().simulator_calls(context, steps, tree)
 
@@ -74,7 +72,9 @@ class Replay(Source):
         actions = random_actions(env, starts, forks.fork(1).first)
         # The actor takes the first start, and the others fill the first block.
         noise, states, actions = jax.tree.map(lambda x: x[1:], (forks.fork(2), starts, actions))
-        kept = try_out(env, noise, states, actions, dtype) if context.has_model else states
+        kept = states
+        if self._records(context):
+            kept = try_out(env, noise, states, actions, dtype, is_narrow=not context.has_model)
 
         def ring(pairs: Array) -> Array:
             empty = jnp.zeros_like(pairs, shape=(self.pairs_kept(context), *pairs.shape[1:]))
@@ -98,16 +98,20 @@ class Replay(Source):
         draws = prepared[lax.rem(step, jnp.int32(context.block))]
         move = actors.move(env, policy(actors.states, draws.explores), draws, context.time_limit)
         kept = actors.states
-        if context.has_model:
-            kept = jax.vmap(partial(record, env, dtype=context.dtype))(kept, move.transition)
+        if self._records(context):
+            seen = partial(record, env, dtype=context.dtype, is_narrow=not context.has_model)
+            kept = jax.vmap(seen)(kept, move.transition)
         slot = lax.rem(step, jnp.int32(self.pairs_kept(context)))
         write = partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
         ring = jax.tree.map(write, ring, (kept, move.actions))
-        return ReplayState(move.actors, ring), Episodes(move.ended, move.returns)
+        return ReplayState(move.actors, ring), Episodes.of(move.ended[None], move.returns[None])
 
     def lessons(self, state: ReplayState, roots: Pairs, steps: Array) -> tuple[Pairs, Pool]:
         played = jax.tree.map(lambda x: x[steps % len(x)], state.ring)
         return played, lambda bits: self._draw(state, bits, steps[-1] + 1)
+
+    def _records(self, context: Context) -> bool:
+        return context.has_model or not self.has_states
 
     def _draw(self, state: ReplayState, bits: Bits, step: Int[Array, ""], least: int = 1) -> Pairs:
         """From the pairs before `step`, of which there are taken to be at `least` so many."""

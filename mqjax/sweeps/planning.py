@@ -39,19 +39,20 @@ class Task(NamedTuple):
     checkpoint: Entry | None = None
 
     @property
-    def steps(self) -> int:
+    def updates(self) -> int:
         """Those that remain."""
         done = self.checkpoint.about["step"] if self.checkpoint else 0
-        return self.group.experiment.steps - done
+        return self.group.experiment.clock.updates - done
 
     @property
     def simulator_calls(self) -> int:
-        last, calls = self.group.experiment.steps, self.group.experiment.simulator_calls
-        return len(self.ids) * (calls(last) - calls(last - self.steps))
+        clock, calls = self.group.experiment.clock, self.group.experiment.simulator_calls
+        done = clock.steps_after(clock.updates - self.updates)
+        return len(self.ids) * (calls(clock.steps) - calls(done))
 
     @property
     def seconds(self) -> float:
-        return self.group.seconds(len(self.chunk), self.steps)
+        return self.group.seconds(len(self.chunk), self.updates)
 
 
 @dataclass(frozen=True, repr=False)

@@ -146,9 +146,9 @@ def _into_store(
 
 def _pauses(task: Task, training: Training, advance: Advance) -> Iterator[None]:
     """Train to the end, yielding wherever there is more to do."""
-    for steps in training.pieces():
-        advance(task.seconds * steps / task.steps)
-        if training.step < task.group.experiment.steps:
+    for updates in training.pieces():
+        advance(task.seconds * updates / task.updates)
+        if training.step < task.group.experiment.clock.updates:
             yield
 
 

@@ -163,7 +163,7 @@ def _split(grid: Grid, shards: int) -> list[set[RunId]]:
     for config_ids in planning.by_structure(grid):
         experiment = assemble(grid.configs[config_ids[0]])
         runs += itertools.product(config_ids, grid.seeds)
-        prices += [experiment.steps * costs.estimate(experiment).update_ns] * (
+        prices += [experiment.clock.updates * costs.estimate(experiment).update_ns] * (
             len(runs) - len(prices)
         )
     middles = np.cumsum(prices) - np.divide(prices, 2)

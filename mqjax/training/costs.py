@@ -43,22 +43,30 @@ def estimate(experiment: Experiment) -> Costs:
         experiment.model,
         experiment.batch_size,
     )
-    number, shape = np.dtype(experiment.dtype).itemsize, experiment.shape
+    number = np.dtype(experiment.dtype).itemsize
     state, seen = (sum(x.size for x in jax.tree.leaves(part)) for part in first_state(env))
     # With the action, and whatever the dtypes, a pair is at most this large.
-    pair = number * (1 + (state if model is None else max(state, 2 * seen + 2)))
+    keeps_states = model is None and source.has_states and not source.gives_targets
+    pair = number * (1 + (state if keeps_states else max(state, 2 * seen + 2)))
     known, model_products = (0, 0) if model is None else model.numbers(env)
     ring = source.pairs_kept(experiment.context)
     learned = 4 * sum(x.size for x in jax.tree.leaves(experiment.q.parameters)) + known
     kept = number * (learned + _LOG_COLUMNS * experiment.log_points) + pair * ring
     block = 4 * pair * experiment.block * (1 + batch)
 
-    products = experiment.q.batched.products(env.num_actions)
-    greedy_steps = experiment.eval_episodes * (experiment.time_limit or 0) * experiment.log_points
-    played = source.plays + greedy_steps / experiment.steps
-    multiplied = products * (batch * (shape.evaluations + 3) + played)
-    multiplied += model_products * (batch * shape.nodes + 24)
-    nodes = batch * shape.nodes + played + 2
+    products, target = experiment.q.batched.products(env.num_actions), experiment.target_work
+    nodes, evaluations = batch * target.nodes + 2.0, batch * (target.evaluations + 3.0)
+    clock = experiment.clock
+    evaluated = experiment.eval_episodes * (experiment.time_limit or 0) * experiment.log_points
+    searches = [
+        (experiment.eval_depth, evaluated / clock.steps),
+        *source.searches(experiment.context),
+    ]
+    for depth, visits in searches:  # all of these are per update
+        work, per_update = experiment.search_work(depth), visits * clock.steps / clock.updates
+        nodes += per_update * (1 + work.nodes)
+        evaluations += per_update * work.evaluations
+    multiplied = products * evaluations + model_products * (nodes + 24)
     node_ns = _NS_PER_NODE + _NS_PER_NUMBER * state
     leaf_bytes = 3 * pair + number * (32 + 2 * seen + (products + model_products) // 8)
     return Costs(

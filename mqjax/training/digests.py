@@ -36,11 +36,17 @@ class _AnyBatch(NamedTuple):
 
     pairs: Any  # an array with one number for each
 
+    @property
+    def size(self) -> int:
+        return len(self.pairs)
+
     def value(self, weights: Weights) -> PerPair:
         return self.pairs * _total(weights)
 
-    def target(self, weights: Weights, clip: Array | None = None) -> PerPair:
-        target = self.pairs + _total(weights)
+    def target(
+        self, weights: Weights, clip: Array | None = None, chooser: Weights = None
+    ) -> PerPair:
+        target = self.pairs + _total(weights) - _total(chooser)
         return target if clip is None else target * clip
 
     def add(self, weights: Weights, amounts: PerPair) -> Weights:

@@ -45,7 +45,7 @@ class Group:
         memory: int | None = None,
     ) -> None:
         xp: Any = jnp if is_tracing() else np
-        steps, dtype = experiment.steps, experiment.dtype
+        steps, dtype = experiment.clock.updates, experiment.dtype
         self._compensated = any(
             needs_compensation(one.rule, one.discount, steps, dtype) for one in variants
         )
@@ -64,7 +64,7 @@ class Group:
         )
         self._variants = Packed.of(self.experiment.hyperparameters)
         self._on_device: dict[Any, Packed] = {}
-        self.steps_per_second: dict[tuple[Any, int], float] = {}  # by device and number of lanes
+        self.updates_per_second: dict[tuple[Any, int], float] = {}  # by device and number of lanes
 
         self.costs = costs.estimate(self.experiment)
         with jax.default_device(min(devices.choices(), key=partial(self._ranking, memory))):
@@ -88,21 +88,21 @@ class Group:
         parts = self.experiment.q.batched, self.experiment.model
         return layout.for_runs(
             self.runs,
-            self.experiment.leaves_per_step,
+            self.experiment.leaves_at_once,
             any(part.is_wide for part in parts if part is not None),
             run_bytes=self.costs.run_bytes,
             leaf_bytes=self.costs.leaf_bytes,
             budget=budget - self.costs.shared_bytes,
         )
 
-    def seconds(self, lanes: int, steps: int) -> float:
+    def seconds(self, lanes: int, updates: int) -> float:
         """An estimate for one chunk."""
-        return self.costs.seconds(lanes, steps, self.on_cpu)
+        return self.costs.seconds(lanes, updates, self.on_cpu)
 
     def peak_bytes(self, lanes: int) -> int:
         """About the most that one chunk holds."""
         leaves = min(
-            self.layout.max_leaves, lanes * self.experiment.leaves_per_step * self.experiment.block
+            self.layout.max_leaves, lanes * self.experiment.leaves_at_once * self.experiment.block
         )
         shared, per_run, per_leaf, _ = self.costs
         return shared + lanes * per_run + leaves * per_leaf

@@ -1,7 +1,8 @@
 """The one training loop, as pure functions: `init`, then `advance`.
 
-Runs go side by side in *lanes*, the last axis of every batch, under one step counter. Steps come
-in blocks: `_prepare` does all of a block's work that needs no weights, and `_learn` the rest.
+Runs go side by side in *lanes*, the last axis of every batch, under one counter of updates.
+Those come in blocks: `_prepare` does the work that can be done before a block's updates, and
+`_learn` makes them.
 """
 
 from enum import IntEnum
@@ -18,17 +19,17 @@ from mqjax._xla.arrays import where
 from mqjax._xla.draws import Stream
 from mqjax._xla.hints import as_kernel
 from mqjax.envs.base import State
-from mqjax.models.base import Steps
 from mqjax.q.base import LaneWeights
 from mqjax.rules.base import RuleState
-from mqjax.sources.base import SourceState
+from mqjax.sources.base import Collected, Pairs, SourceState
 from mqjax.training import metrics, modelling, one_run, roots, strays
 from mqjax.training.batches import LaneBatch
 from mqjax.training.experiment import Experiment
 from mqjax.training.growing import Ahead, Grower
 from mqjax.training.metrics import QTable, Totals
 from mqjax.training.modelling import ModelState
-from mqjax.training.values import Valuer, action_values
+from mqjax.training.searching import appraise
+from mqjax.training.values import Valuer
 
 
 class Purpose(IntEnum):
@@ -40,6 +41,7 @@ class Purpose(IntEnum):
     WEIGHTS = 3
     MODEL = 4
     EVALUATE = 5
+    SEARCH = 6
 
 
 class Lanes(NamedTuple):
@@ -64,19 +66,20 @@ class Learner(NamedTuple):
 class Progress(NamedTuple):
     learner: Learner
     model: ModelState | None  # it changes only between blocks
-    step: Int[Array, ""]
+    step: Int[Array, ""]  # the updates so far
     row: Int[Array, ""]  # the next of the log
     log: dict[str, Array]  # each [log_points, lanes]
     seen: strays.Range | None
 
 
 class Block(NamedTuple):
-    """What can be known of some steps before the weights are."""
+    """What can be known of some updates before they are made."""
 
     steps: Int[Array, " block"]
+    collected: Collected | None
     trees: Ahead
     play: PyTree  # see `Source.prepare`
-    real: Steps | None  # the roots' own steps, for a model to learn from
+    real: Pairs | None  # the roots' own steps, for a model to learn from
     seen: strays.Range | None
 
 
@@ -97,7 +100,7 @@ def init(lanes: Lanes) -> Progress:
 
 
 def advance(progress: Progress, lanes: Lanes, until: Int[Array, ""]) -> Progress:
-    """Train up to any step. Going on from there gives the same results as never stopping."""
+    """Train up to any multiple of the clock's stride. Going on from there changes no result."""
 
     def block(now: Progress) -> Progress:
         return as_kernel(_learn, lanes, now, as_kernel(_prepare, lanes, now), until)
@@ -109,7 +112,7 @@ def run(lanes: Lanes) -> Progress:
     """Train from start to finish, as one `scan` over the blocks."""
 
     def block(now: Progress, _: None) -> tuple[Progress, None]:
-        return _learn(lanes, now, _prepare(lanes, now), lanes.experiment.steps), None
+        return _learn(lanes, now, _prepare(lanes, now), lanes.experiment.clock.updates), None
 
     return lax.scan(block, init(lanes), length=lanes.experiment.blocks)[0]
 
@@ -118,11 +121,18 @@ def _prepare(lanes: Lanes, progress: Progress) -> Block:
     experiment, streams = lanes.experiment, lanes.streams
     first = progress.step - progress.step % experiment.block
     steps = first + jnp.arange(experiment.block, dtype=jnp.int32)
-    pairs = roots.draw(experiment, progress.learner.source, streams.fork(Purpose.LEARN), steps)
+    grower, (weights, _, state, _) = _grower(lanes, progress), progress.learner
+    source, context, playing = experiment.source, experiment.context, streams.fork(Purpose.PLAY)
+    number, values = first // experiment.block, partial(appraise, grower, weights)
+    collected = source.collect(context, state, playing, number, values)
+    pairs = roots.draw(
+        experiment, collected.steps if collected else state, streams.fork(Purpose.LEARN), steps
+    )
     return Block(
         steps,
-        trees=_grower(lanes, progress).ahead(pairs),
-        play=experiment.source.prepare(experiment.context, streams.fork(Purpose.PLAY), steps),
+        collected and collected._replace(steps=None),
+        trees=grower.ahead(pairs),
+        play=source.prepare(context, playing, steps),
         real=progress.model and (pairs.states, pairs.actions),
         seen=strays.widened(progress.seen, experiment, pairs),
     )
@@ -131,16 +141,20 @@ def _prepare(lanes: Lanes, progress: Progress) -> Block:
 def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> Progress:
     """Finish the block that is under way, or as much of it as comes before `until`."""
     experiment, end = lanes.experiment, jnp.minimum(block.steps[-1] + 1, until)
-    one_step = partial(_step, _grower(lanes, progress), block)
+    one_step = partial(_step, lanes, _grower(lanes, progress), block)
 
     def until_next_row(progress: Progress) -> Progress:
         """Rows fall where they will, so a block may be run in several stretches."""
-        due = jnp.asarray(experiment.logged_steps, jnp.int32)[progress.row]
+        due = jnp.asarray(experiment.logged_updates, jnp.int32)[progress.row]
         stop = jnp.minimum(due, end)
         learner = lax.fori_loop(progress.step, stop, one_step, progress.learner)
         return _logged(lanes, progress._replace(learner=learner, step=stop), stop == due)
 
     progress = progress._replace(seen=block.seen)
+    if block.collected is not None:
+        learner, (state, episodes, _) = progress.learner, block.collected
+        learner = learner._replace(source=state, totals=learner.totals.after_play(episodes))
+        progress = progress._replace(learner=learner)
     progress = lax.while_loop(lambda progress: progress.step < end, until_next_row, progress)
     if progress.model is None or (real := block.real) is None or experiment.source.logs is not None:
         return progress  # logs have taught their model all that they can
@@ -155,14 +169,15 @@ def _learn(lanes: Lanes, progress: Progress, block: Block, until: ArrayLike) -> 
     return progress._replace(model=lax.fori_loop(0, is_complete, refit, progress.model))
 
 
-def _step(grower: Grower, block: Block, step: Array, learner: Learner) -> Learner:
+def _step(lanes: Lanes, grower: Grower, block: Block, step: Array, learner: Learner) -> Learner:
     """One update, and then one step of play with the new weights."""
     experiment, pairs = grower.experiment, grower.pairs(block.trees, step - block.steps[0])
     batch = LaneBatch.at(learner.weights, Valuer.of(experiment), pairs)
-    weights, rule, largest_return = one_run.update(experiment.rule, learner.rule, batch, step)
+    now = experiment.clock.steps_after(step)
+    weights, rule, largest_return = one_run.update(experiment.rule, learner.rule, batch, now)
     totals = learner.totals.after_update(batch.values, batch.largest_return(largest_return))
 
-    policy = partial(_for_acting, experiment, weights)
+    policy = partial(_for_acting, lanes, grower, weights, step)
     source, episodes = experiment.source.play(
         experiment.context, learner.source, block.play, step, policy
     )
@@ -170,9 +185,14 @@ def _step(grower: Grower, block: Block, step: Array, learner: Learner) -> Learne
 
 
 def _for_acting(
-    experiment: Experiment, weights: LaneWeights, states: State, explores: Array
+    lanes: Lanes, grower: Grower, weights: LaneWeights, step: Array, states: State, explores: Array
 ) -> Array:
-    values = partial(action_values, experiment, weights, states, explores.shape)
+    experiment = lanes.experiment
+
+    def values() -> Array:
+        streams = lanes.streams.fork(Purpose.SEARCH).fork(step)
+        return appraise(grower, weights, states, streams, experiment.act_depth).values
+
     if explores.size > 1 or not experiment.q.batched.is_wide:
         return values()
     # A lone run with a costly q skips it whenever it explores.
@@ -203,5 +223,5 @@ def _row(lanes: Lanes, progress: Progress) -> dict[str, Array]:
     row = metrics.measure(experiment, weights, progress.learner.totals, lanes.optimal_q)
     if experiment.eval_episodes:
         episodes = lanes.streams.fork(Purpose.EVALUATE).fork(progress.step)
-        row["eval_return"] = metrics.greedy_return(experiment, weights, episodes)
+        row["eval_return"] = metrics.greedy_return(_grower(lanes, progress), weights, episodes)
     return row | (progress.model.columns() if progress.model else {})

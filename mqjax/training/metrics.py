@@ -16,6 +16,8 @@ from mqjax.features.batched.base import PerPair
 from mqjax.q.base import LaneWeights
 from mqjax.sources.base import Episodes
 from mqjax.training.experiment import Experiment
+from mqjax.training.growing import Grower
+from mqjax.training.searching import appraise
 from mqjax.training.values import Valuer, action_values
 
 DIVERGED_AT = 1e6  # times the problem's scale
@@ -53,8 +55,8 @@ class Totals(NamedTuple):
     def after_play(self, episodes: Episodes | None) -> "Totals":
         if episodes is None:
             return self
-        scores = self.scores.plus(jnp.where(episodes.ended, episodes.returns, 0))
-        return self._replace(scores=scores, episodes=self.episodes + episodes.ended)
+        scores = self.scores.plus(episodes.total_return)
+        return self._replace(scores=scores, episodes=self.episodes + episodes.number)
 
     def after_row(self, row: dict[str, Array]) -> "Totals":
         scores, episodes = jax.tree.map(jnp.zeros_like, (self.scores, self.episodes))
@@ -84,11 +86,12 @@ def measure(
     return row | {"diverged": totals.diverged | ~bounded}
 
 
-def greedy_return(experiment: Experiment, weights: LaneWeights, streams: Stream) -> PerLane:
+def greedy_return(grower: Grower, weights: LaneWeights, streams: Stream) -> PerLane:
+    experiment = grower.experiment
     episodes = streams.fork(jnp.arange(experiment.eval_episodes)[:, None])
 
-    def values(states: State, _: Stream) -> Array:
-        return action_values(experiment, weights, states, episodes.first.shape)
+    def values(states: State, trees: Stream) -> Array:
+        return appraise(grower, weights, states, trees, experiment.eval_depth).values
 
     limit = experiment.context.time_limit
     scores = GreedyPlay(experiment.env, values, episodes, limit, experiment.dtype).returns()

@@ -13,6 +13,7 @@ from mqjax._xla.tracing import trace_state
 from mqjax.q.base import LaneWeights
 from mqjax.rules.base import PerPair, Rule, RuleState, Weights
 from mqjax.training.batches import LaneBatch
+from mqjax.training.values import Double
 
 
 class Updated(NamedTuple):
@@ -47,12 +48,19 @@ class _OneRun:
         self._trace = trace_state()
         self.largest_return: PerPair | None = None
 
+    @property
+    def size(self) -> int:
+        return self._batch.size
+
     def value(self, weights: Weights) -> PerPair:
         if weights is self._weights:
             return self._values
         return self._differentiable(LaneBatch.value, weights)
 
-    def target(self, weights: Weights, clip: Array | None = None) -> PerPair:
+    def target(
+        self, weights: Weights, clip: Array | None = None, chooser: Weights = None
+    ) -> PerPair:
+        weights = weights if chooser is None else Double(chooser, weights)
         clip = None if clip is None else jnp.asarray(clip, self._values.dtype)
         if trace_state() != self._trace:  # in the rule's own `grad` or `cond`, which nothing leaves
             return self._differentiable(LaneBatch.target, weights, clip)

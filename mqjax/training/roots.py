@@ -9,20 +9,21 @@ from mqjax._xla.arrays import cast
 from mqjax._xla.draws import Stream
 from mqjax._xla.hints import separately
 from mqjax.envs.base import State, if_random, widened
-from mqjax.envs.experience import Experience, try_out
+from mqjax.envs.experience import Experience, Labelled, try_out
 from mqjax.training.experiment import Experiment
 
 
 class Roots(NamedTuple):
     """Pairs as [batch, lanes], or a block's as [block, batch, lanes], and their trees' streams."""
 
-    states: State | Experience  # the second where a model, or nothing, grows the rest of the tree
+    # Or a step as it was seen, below which only a model can grow a tree; or a finished target.
+    states: State | Experience | Labelled
     actions: Int[Array, "*block batch lanes"]
     streams: Stream | None
 
     @property
     def observed(self) -> bool:
-        return isinstance(self.states, Experience)
+        return isinstance(self.states, Experience | Labelled)
 
 
 def draw(experiment: Experiment, source_state: Any, streams: Stream, steps: Array) -> Roots:

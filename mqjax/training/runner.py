@@ -60,24 +60,24 @@ class Training:
         if saved is not None and saved.signature == signature_of(self._progress):
             self._progress = devices.to_device(with_arrays(self._progress, saved.arrays))
             self.seconds, self.step = saved.seconds, int(self._progress.step)
-        if is_new or self._kind not in group.steps_per_second:
+        if is_new or self._kind not in group.updates_per_second:
             # No steps: this call only compiles, so that the clock leaves that out.
             self._advance(self.step)
             self._program.devices.add(device)
             # Start well short, since the estimate knows nothing of a user's environment.
-            group.steps_per_second.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
+            group.updates_per_second.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
 
     def pieces(self) -> Iterator[int]:
-        """Train to the end, yielding the number of steps in each piece."""
-        steps_per_second = self._group.steps_per_second
-        while self.step < (last := self._group.experiment.steps):
-            taken = min(
-                max(int(_PIECE_SECONDS * steps_per_second[self._kind]), 1), last - self.step
-            )
+        """Train to the end, yielding the number of updates in each piece."""
+        updates_per_second = self._group.updates_per_second
+        clock = self._group.experiment.clock
+        while self.step < (last := clock.updates):
+            strides = int(_PIECE_SECONDS * updates_per_second[self._kind] / clock.stride)
+            taken = min(max(strides, 1) * clock.stride, last - self.step)
             began = time.perf_counter()
             self._advance(self.step + taken)
             elapsed = time.perf_counter() - began
-            self.seconds, steps_per_second[self._kind] = self.seconds + elapsed, taken / elapsed
+            self.seconds, updates_per_second[self._kind] = self.seconds + elapsed, taken / elapsed
             yield taken
 
     def _advance(self, until: int) -> None:

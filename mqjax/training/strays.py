@@ -24,7 +24,9 @@ def widened(seen: Range | None, experiment: Experiment, roots: Roots) -> Range |
     if seen is None:
         return None
     if roots.observed:
-        numbers = jnp.stack([roots.states.observation, roots.states.after])
+        numbers = jnp.stack(
+            [roots.states.observation, getattr(roots.states, "after", roots.states.observation)]
+        )
     else:
         numbers = over(roots.actions.shape, experiment.env.observe, roots.states)
     numbers = jnp.append(state_number(numbers), seen)

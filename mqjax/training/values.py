@@ -1,17 +1,35 @@
 """An experiment's q in batches of states, at the weights of many runs."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, Float
 
-from mqjax._xla.arrays import cast, over, pick
+from mqjax._xla.arrays import cast, merge_axes, over, pick
 from mqjax._xla.hints import separately
 from mqjax._xla.packed import Packed
 from mqjax.envs.base import Environment, State
+from mqjax.envs.experience import restored
 from mqjax.features.batched.base import Actions, Code, PerPair
+from mqjax.lookahead.paths import Paths
 from mqjax.q.base import LaneWeights, TrainableQ, within
 from mqjax.training.experiment import Experiment
+
+
+class Double(NamedTuple):
+    """Weights for a target in which one set picks each leaf's action, and the other values it."""
+
+    chooser: LaneWeights
+    judge: LaneWeights
+
+
+def at_leaves(
+    values: Callable[[LaneWeights], Array], weights: LaneWeights | Double, leaves: Paths
+) -> Array:
+    if isinstance(weights, Double):
+        return leaves.chosen_by(values(weights.chooser), values(weights.judge))
+    return values(weights)
 
 
 class Valuer(NamedTuple):
@@ -29,7 +47,8 @@ class Valuer(NamedTuple):
         batched = self.q.batched
 
         def unpack(state: State) -> Any:
-            return batched.unpack(cast(state if observed else self.env.observe(state), self.dtype))
+            observation = restored(self.env, state) if observed else self.env.observe(state)
+            return batched.unpack(cast(observation, self.dtype))
 
         return batched.encode(over(batch, unpack, states))
 
@@ -39,7 +58,10 @@ class Valuer(NamedTuple):
         values = _values if self.is_differentiated else _values.fun
         return within(values(Packed.of(self.q), weights, code), clip)
 
-    def taken(self, weights: LaneWeights, code: Code, actions: Actions) -> PerPair:
+    def taken(self, weights: LaneWeights, code: Code, actions: Actions | None) -> PerPair:
+        """With no actions, it is the values of all, one action after another."""
+        if actions is None:
+            return merge_axes(self.values(weights, code), 2)
         if self.is_differentiated:
             return pick(self.values(weights, code), actions)
         return self.q.linearized(weights, code, actions)[0]

@@ -18,7 +18,7 @@ from mqjax.config.problems.base import Problem
 from mqjax.config.problems.data import Contents, Data
 from mqjax.envs import FiniteMDP
 from mqjax.sources import Distribution
-from mqjax.training.experiment import check_discount
+from mqjax.training.requirements import check_discount
 
 T = TypeVar("T")
 

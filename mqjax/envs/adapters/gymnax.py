@@ -104,6 +104,11 @@ class Gymnax(eqx.Module):
         self.num_observations = _size(env, space) if is_index else None
 
     @property
+    def narrow_dtype(self) -> Any:
+        """Which holds an observation exactly, if its code shows that: MinAtar's are flags."""
+        return self._programs().observe.widened_from()
+
+    @property
     def time_limit(self) -> Any:
         limit = self.traced.get("max_steps_in_episode", self.adapted.params.max_steps_in_episode)
         return limit if checks.is_traced(limit) else int(limit)

@@ -1,0 +1,32 @@
+"""Named defaults, which other settings override."""
+
+from typing import Any, NamedTuple
+
+
+class Preset(NamedTuple):
+    always: dict[str, Any]
+    for_networks: dict[str, Any]  # a linear q keeps its own step size, optimiser and batch
+    features: str | None = "network"  # None keeps those that a problem was tuned with
+
+
+# Gallici and others, arXiv:2407.04811, for MinAtar.
+_PQN_PLAY = {"source": "rollouts", "rule": "q-learning", "trace": 0.65, "epsilon_fraction": 0.1}
+_PQN_NETWORK = {
+    "actors": 128,
+    "horizon": 32,
+    "epochs": 2,
+    "batch_size": 128,
+    "layer_norm": True,
+    "optimizer": "radam",
+    "gradient_clip": 10.0,
+    "learning_rate": 0.0005,
+    "schedule": "linear",
+    "steps": 2_000_000,
+}
+_TREE = {"act_depth": 1, "learn_from": "all", "sampling": "common"}
+
+PRESETS = {
+    "dqn": Preset({"source": "replay", "rule": "target-network", "store": "transitions"}, {}),
+    "pqn": Preset(_PQN_PLAY, _PQN_NETWORK),
+    "lookahead": Preset(_PQN_PLAY | _TREE, _PQN_NETWORK, features=None),
+}
