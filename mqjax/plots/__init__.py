@@ -1,14 +1,17 @@
-"""Figures of results and of a trained q. Each function draws on an optional Axes and returns it."""
+"""Figures of results and of a q. All but `episode` draw on an optional Axes and return it."""
 
+from mqjax.plots.episodes import episode
 from mqjax.plots.heat import heat_map
 from mqjax.plots.labels import LABELS
 from mqjax.plots.results import learning_curves, run_means, sensitivity
 from mqjax.plots.states import policy, values
 from mqjax.plots.style import COLOURS, styled, text
+from mqjax.plots.trees import tree
 
 __all__ = [
     "COLOURS",
     "LABELS",
+    "episode",
     "heat_map",
     "learning_curves",
     "policy",
@@ -16,5 +19,6 @@ __all__ = [
     "sensitivity",
     "styled",
     "text",
+    "tree",
     "values",
 ]
