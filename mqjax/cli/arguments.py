@@ -85,6 +85,22 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("out", metavar="DIR")
     _add_report_flags(report)
 
+    play = command("play", "draw an episode of a folder's best run, into its figures")
+    play.add_argument("out", metavar="DIR")
+    play.add_argument("--config-id", metavar="ID", help="instead of the best-ranked config")
+    play.add_argument("--seed", type=int, metavar="N", help="instead of that config's best run")
+    play.add_argument(
+        "--episode-seed", type=int, default=0, metavar="N", help="of the episode's draws (0)"
+    )
+    play.add_argument(
+        "--depth", type=int, default=0, metavar="N", help="act by a tree this deep (0: by q alone)"
+    )
+    play.add_argument("--time-limit", type=int, metavar="N", help="instead of the run's")
+    about_code = "Stored results never name code to run, so name the run's own again."
+    code = play.add_argument_group("your own code", about_code)
+    for name in "problem", "features", "rule":
+        code.add_argument(f"--{name}", metavar="MODULE:NAME", help="as given to the sweep")
+
     reproduce = command("reproduce", "run the experiments of the two papers, or our studies")
     reproduce.add_argument(
         "names",
