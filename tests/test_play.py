@@ -22,11 +22,18 @@ TWO_STATE = {
 SHORT = {"steps": 200, "seeds": 1, "log_points": 2}
 OWN = """
 from pathlib import Path
+import jax
 import mqjax as mq
 
 def make():
     Path("ran").touch()
     return mq.envs.FiniteMDP(transitions=[[[0, 1]], [[0, 1]]], rewards=[[1], [2]], time_limit=3)
+
+def phi(observation):
+    return jax.nn.one_hot(observation, 2)
+
+class Rule(mq.QLearning):
+    pass
 """
 
 
@@ -99,6 +106,17 @@ def test_own_code_must_be_named_again(tmp_path, monkeypatch, command):
     source.write_text(OWN.replace("[2]]", "[20]]"))
     status, printed = command("out", "--problem", "played:make")
     assert status == 2 and "have changed" in printed
+
+
+@pytest.mark.slow
+def test_own_features_and_rules_too(tmp_path, monkeypatch, command):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (source := tmp_path / "played_parts.py").write_text(OWN)
+    features, rule = f"{source}:phi", f"{source}:Rule"
+    mq.sweep(SHORT | {"problem": "two-state", "features": features, "rule": rule}, tmp_path)
+    status, printed = command(tmp_path, "--features", features)
+    assert status == 2 and f"name it again: --rule '{rule}'" in printed
+    assert command(tmp_path, "--features", features, "--rule", rule, "--time-limit", 2)[0] == 0
 
 
 @pytest.mark.slow

@@ -48,8 +48,8 @@ def words(figure):
 @pytest.mark.parametrize(
     ("env", "options"),
     [
-        slow(MASKED, {"breadth": 2}),
-        (MASKED, {"breadth": 2, "estimator": "double", "sampling": "common"}),
+        (MASKED, {"breadth": 2}),
+        slow(MASKED, {"breadth": 2, "estimator": "double", "sampling": "common"}),
         slow(MASKED, {"depth": 3, "breadth": 2, "estimator": "double"}),
         slow(MASKED, {"depth": 3, "breadth": 2, "sampling": "common"}),
         slow(MASKED, {"depth": 3, "breadth": 3, "sampling": "stratified"}),
@@ -151,7 +151,7 @@ def frames(animation, path):
     "observations",
     [
         RNG.random((6, 10, 10, 4)) < 0.1,
-        {"board": RNG.integers(5, size=(6, 4, 4)), "mask": np.ones((6, 40), bool)},
+        slow({"board": RNG.integers(5, size=(6, 4, 4)), "mask": np.ones((6, 40), bool)}),
         slow(RNG.integers(256, size=(6, 8, 12, 3), dtype=np.uint8)),
         slow(RNG.normal(size=(6, 10, 5))),
     ],
@@ -182,6 +182,13 @@ def test_2048_shows_its_tiles():
     assert numbers.ravel().tolist() == [0, *(2 ** np.arange(1, 16))]
 
 
+@pytest.mark.slow
+def test_a_q_of_nan_has_no_best_action():
+    ax = mq.plots.tree(KEY, CERTAIN, lambda s: q(s) * np.nan, 0, depth=2, discount=DISCOUNT)
+    assert "state 0: nan" in words(ax.figure)
+    assert {text.get_weight() for text in ax.texts} == {"normal"}
+
+
 def test_curves_are_the_episode():
     rollout = mq.rollout(KEY, MASKED, q, time_limit=30)
     length, figure = int(rollout.length), mq.plots.episode(rollout, labels=["where"])
@@ -192,6 +199,7 @@ def test_curves_are_the_episode():
     assert figure.axes[0].get_ylabel() == "where"
 
 
+@pytest.mark.slow
 def test_a_long_vector_is_one_heat_map():
     figure = mq.plots.episode(episode_of(RNG.normal(size=(9, 50)), 5))
     assert figure.axes[0].images[0].get_array().shape == (50, 6)

@@ -54,7 +54,7 @@ def episode(
         raise Refusal(
             f"actions={actions!r} has no name for action {taken.max()}. Give one for each action."
         )
-    names = list(map(text, range(max(taken.max() + 1, 2)) if actions is None else actions))
+    names = list(map(text, range(taken.max() + 1) if actions is None else actions))
     returns = np.append(0, rewards.cumsum(dtype=float))
     ending = "terminated" if rollout.terminated else "time limit"
     seen = jax.tree.map(lambda x: np.asarray(x)[: length + 1], rollout.observations)

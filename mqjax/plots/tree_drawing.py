@@ -66,7 +66,7 @@ class Drawing:
             ax = plt.figure(figsize=inches, layout="none").add_axes((0, 0, 1, 1))
         room = np.array(ax.get_window_extent().size) * 72 / ax.figure.dpi
         self.ax, self.scale = ax, min(room / (self.width + 16, self.height + 16))
-        self._node(self.root, 0, 0, is_best=True)
+        self._node(self.root, 0, 0, is_best=not np.isnan(self.root.value))
         self._text(0, self.height, self.key, color=_FAINT, va="bottom", linespacing=1.4)
         ax.set(xlim=(-8, self.width + 8), ylim=(self.height + 8, -8), aspect="equal")
         ax.set_axis_off()
@@ -103,7 +103,8 @@ class Drawing:
             return end
         self._line([x, left, right], [above, y, y], is_best)
         behind = {"boxstyle": "square,pad=0.2", "fc": "white", "lw": 0}
-        ink, weight = _BEST if is_best else "black", "bold" if branch.is_best else "normal"
+        is_bold = branch.is_best and not np.isnan(branch.value)  # as in `act`, NaN is never best
+        ink, weight = _BEST if is_best else "black", "bold" if is_bold else "normal"
         self._text(left + _PAD, y, words, color=ink, weight=weight, bbox=behind)
         for index, node in enumerate(outcomes):
             counts, to = index >= len(branch.choosing), right + _FORK + self.of_reward
@@ -175,7 +176,7 @@ class Drawing:
 
     def _key(self, is_double: bool) -> str:
         lines = [
-            f"An action is worth r + {self.discount:.6g} × the next state, averaged over its draws.",
+            f"An action is worth r + {self.discount:.6g} × the next state, averaged over draws.",
             "A state is worth its best action (bold), and a leaf its best q. "
             "The best path is orange.",
         ]
