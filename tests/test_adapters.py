@@ -29,7 +29,8 @@ GRIDS = {
     **dict.fromkeys(["PointRobot-misc", "Reacher-misc", "Swimmer-misc"], PLANE),
 }
 GYMNAX = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
-TOY_TEXT = [name for name in mq.envs.ids() if name not in [*GYMNAX, "random"]]
+IDS = [name for name in mq.envs.ids() if "/" not in name]  # pgx and Jumanji have their own tests
+TOY_TEXT = [name for name in IDS if name not in [*GYMNAX, "random"]]
 
 
 def made(name, **parameters):
@@ -42,7 +43,7 @@ def one_step(env, key):
     return state, after, reward, terminated, env.observe(after)
 
 
-@pytest.mark.parametrize("name", mq.envs.ids())
+@pytest.mark.parametrize("name", IDS)
 def test_every_environment_keeps_the_contract(name):
     env = made(name.swapcase()) if name not in GRIDS else made(name)
     assert mq.envs.check_env(env) is None

@@ -25,7 +25,8 @@ T = TypeVar("T")
 _LIBRARIES = frozenset(
     """
     _functools _operator abc builtins chex collections dataclasses enum equinox flax functools
-    gymnax itertools jax jaxlib jaxtyping math mqjax numpy operator optax reprlib types typing
+    gymnax itertools jax jaxlib jaxtyping jumanji math mqjax numpy operator optax pgx reprlib types
+    typing
     """.split()  # noqa: SIM905
 )
 # Code that mentions one of these may read what no list of values shows.

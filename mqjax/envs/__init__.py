@@ -2,6 +2,8 @@
 
 from mqjax.envs.acrobot import Acrobot, AcrobotState
 from mqjax.envs.adapters.gymnax import Gymnax
+from mqjax.envs.adapters.jumanji import Jumanji
+from mqjax.envs.adapters.pgx import Pgx
 from mqjax.envs.base import Environment
 from mqjax.envs.cartpole import CartPole, CartPoleState
 from mqjax.envs.check import check_env
@@ -17,6 +19,8 @@ __all__ = [
     "Environment",
     "FiniteMDP",
     "Gymnax",
+    "Jumanji",
+    "Pgx",
     "check_env",
     "ids",
     "make",

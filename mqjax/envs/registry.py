@@ -1,4 +1,4 @@
-"""Environments by id. gymnasium and gymnax are imported only for an id that needs them."""
+"""Environments by id. A library is imported only for an id that needs it."""
 
 import dataclasses
 import inspect
@@ -15,6 +15,7 @@ from mqjax._util.refusal import Refusal
 from mqjax._util.spelling import choice
 from mqjax._xla.tracing import outside_any_trace
 from mqjax.envs.acrobot import Acrobot
+from mqjax.envs.adapters import extras
 from mqjax.envs.adapters.gymnax import DOWNLOADS, Gymnax
 from mqjax.envs.adapters.toy_text import from_table
 from mqjax.envs.cartpole import CartPole
@@ -29,15 +30,19 @@ Maker = Callable[[str, dict[str, Any]], Any]
 
 
 def ids() -> list[str]:
-    """Every id that `make` takes. Those with continuous actions need `actions=` as well."""
-    return list(dict(_makers()))
+    """Every id that `make` takes, with pgx's and Jumanji's if those are installed.
+
+    Those with continuous actions need `actions=` as well.
+    """
+    return [*dict(_makers()), *extras.ids()]
 
 
 def make(name: str, /, **parameters: Any) -> Any:
     """The environment with this id, in any letter case.
 
     `parameters` are a gymnax environment's `EnvParams` fields, its constructor's arguments or
-    `actions`; a toy-text environment's arguments; or, for "random", those of `random_mdp`.
+    `actions`; a toy-text environment's arguments; a pgx or Jumanji task's numbers and flags, or
+    `time_limit`; or, for "random", those of `random_mdp`.
     """
     known, maker = _found(name)
     with outside_any_trace():  # constructors read their arrays, even inside a jit
@@ -54,6 +59,9 @@ def read_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _found(name: str) -> tuple[str, Maker]:
+    if extras.is_extra(name):
+        with outside_any_trace():  # importing a library makes arrays
+            return extras.spelt("environment", name), _extra
     spelt = str(name).strip().lower()
     if spelt == _MNIST.lower():
         raise Refusal(DOWNLOADS)
@@ -128,6 +136,10 @@ def _gymnax(name: str, parameters: dict[str, Any], ranges: Any = None) -> Gymnax
         return Gymnax(env, params, actions=actions, ranges=ranges, traced=real)
 
 
+def _extra(name: str, parameters: dict[str, Any]) -> Any:
+    return extras.make(name, parameters and _spelt(name, parameters, extras.defaults(name)))
+
+
 def _toy_text_source(name: str) -> tuple[Any, Callable[..., Any]]:
     import gymnasium
     from gymnasium.envs.registration import load_env_creator
@@ -157,6 +169,7 @@ _DEFAULTS: dict[Maker, Callable[[str], dict[str, Any]]] = {
     _random: _random_defaults,
     _toy_text: _toy_text_defaults,
     _gymnax: _gymnax_defaults,
+    _extra: extras.defaults,
 }
 
 

@@ -30,7 +30,8 @@ def by_id(env_id: str, parameters: dict[str, Any]) -> Problem:
     if isinstance(env, FiniteMDP):
         steps = max(100_000, 1000 * env.num_states * env.num_actions)
         return Problem(env, {"discount": 0.95, "steps": steps})
-    identity = repr((env_id, parameters)) if isinstance(env, envs.Gymnax) else ""
+    is_adapter = isinstance(env, envs.Gymnax | envs.Jumanji | envs.Pgx)
+    identity = repr((env_id, parameters)) if is_adapter else ""
     return Problem(env, DEFAULTS_BY_ID.get(env_id, {}), identity=identity)
 
 
