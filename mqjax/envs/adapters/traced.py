@@ -21,7 +21,7 @@ from mqjax._xla.tracing import outside_any_trace
 from mqjax.envs.adapters.gymnax_programs import canonical
 from mqjax.envs.base import Observation, State, Transition, like
 
-_CODE = type, ModuleType, type(jax.jit(abs))
+_CODE = type, FunctionType, ModuleType, type(jax.jit(abs))
 
 
 class Functions(NamedTuple):
@@ -170,12 +170,11 @@ def _by_value(value: Any, owners: tuple[int, ...]) -> Any:
         return frozenset((name, _by_value(item, inner)) for name, item in value.items())
     if isinstance(value, list | tuple):
         return type(value), *(_by_value(item, inner) for item in value)
-    if isinstance(value, FunctionType):  # each of Jumanji's specs holds a lambda of its own
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts = held, value.__defaults__, value.__kwdefaults__
-        return value.__code__, id(value.__globals__), _by_value(parts, inner)
     # A callable may hold more than its attributes show, as a partial or a bound method does.
     is_plain_object = type(value).__module__.partition(".")[0] not in ("builtins", "functools")
     if is_plain_object and hasattr(value, "__dict__") and not isinstance(value, _CODE):
-        return type(value), _by_value(vars(value), inner)
+        fields = dict(vars(value))
+        if type(value).__module__ == "jumanji.specs":
+            fields.pop("_constructor", None)  # a lambda of its own, which repeats the other fields
+        return type(value), _by_value(fields, inner)
     return (type(value), value) if isinstance(value, Hashable) else id(value)
