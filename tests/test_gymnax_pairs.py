@@ -24,17 +24,16 @@ def recursion(env, params, q, state, action, depth):
     return reward + 0.9 * jnp.where(env.is_terminated(state, params), 0, values.max())
 
 
-def test_parameters_may_be_traced_by_jit_and_vmap():
+def test_parameters_may_be_traced_and_batched():
     _, state = CAR.reset(KEY, PARAMS)
 
-    @jax.jit
-    @chex.assert_max_traces(n=1)
     def both(params):
         ours = mq.build_target(KEY, (CAR, params), q, state, 2, depth=3, discount=0.9)
         return ours, recursion(CAR, params, q, state, 2, 3)
 
     each = [PARAMS.replace(force=force) for force in (0.001, 0.02)]
-    (first, expected), (second, also) = map(both, each)
+    compiled = jax.jit(chex.assert_max_traces(both, n=1))
+    (first, expected), (second, also) = map(compiled, each)
     chex.assert_trees_all_close((first, second), (expected, also), rtol=1e-5)
     assert abs(first - second) > 0.1
     stacked = jax.tree.map(lambda *x: jnp.array(x), *each)
