@@ -129,7 +129,7 @@ def layers(grid: Array) -> Int[Array, "rows columns"]:
 def _programs(task: Task, snapshot: Hashable) -> Functions:
     """Each of the task's functions as a `Program`. A new `snapshot` has them traced anew."""
     with jax.enable_x64(False):
-        functions = task.translate(task.env, *task.options)
+        functions = task.translate(_narrowed(task.env), *task.options)
         reset = Program(lambda key: canonical(functions.reset(key)), example_key())
 
         def step(key: PRNGKeyArray, state: State, action: Array) -> Transition:
@@ -139,6 +139,18 @@ def _programs(task: Task, snapshot: Hashable) -> Functions:
         action = jax.ShapeDtypeStruct((), jnp.int32)
         readers = (function and Program(function, reset.shapes) for function in functions[2:])
         return Functions(reset, Program(step, example_key(), reset.shapes, action), *readers)
+
+
+def _narrowed(holder: Any) -> Any:
+    """A copy for 32-bit mode: a task or generator made in 64-bit mode holds 64-bit tables."""
+    result = copy.copy(holder)
+    with outside_any_trace():
+        for name, value in vars(holder).items():
+            if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.number):
+                vars(result)[name] = jnp.asarray(np.asarray(value))
+            elif name.endswith("generator") and hasattr(value, "__dict__"):
+                vars(result)[name] = _narrowed(value)
+    return result
 
 
 @lru_cache(256)
