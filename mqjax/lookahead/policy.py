@@ -4,14 +4,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mqjax._util import checks
 from mqjax._xla import layout
-from mqjax._xla.arrays import as_jax, merge_axes
+from mqjax._xla.arrays import as_jax
 from mqjax._xla.closures import Captured
 from mqjax._xla.draws import Stream, uniform
 from mqjax.envs.adapters.gymnax import as_environment, as_states
@@ -21,14 +19,12 @@ from mqjax.envs.base import (
     check_pairs,
     check_states,
     first_state,
-    is_deterministic,
     widened,
 )
 from mqjax.envs.check import refuse_unsound
 from mqjax.envs.episodes import Legal, greedy, legal_over, without_illegal
 from mqjax.envs.precision import for_present_mode
-from mqjax.lookahead.nodes import Stratum
-from mqjax.lookahead.search import targets_in
+from mqjax.lookahead.search import roots_of_every_action, targets_in
 from mqjax.lookahead.shape import Lookahead
 from mqjax.q.base import QFunction
 from mqjax.q.calling import digest_in, dtype_of, needs_capture, numbers_per_leaf, values_in
@@ -51,15 +47,6 @@ class Start(NamedTuple):
         return action[0], values[:, 0]
 
 
-class Roots(NamedTuple):
-    """The first steps of the trees of some states: [draws, actions, states], as one axis."""
-
-    streams: Stream
-    states: State
-    actions: Int[Array, " roots"]
-    stratum: Stratum
-
-
 class Policy(NamedTuple):
     env: Environment
     q: QFunction
@@ -70,9 +57,8 @@ class Policy(NamedTuple):
     @property
     def trees(self) -> int:
         """For one state: each action's root is drawn as often as the nodes below it."""
-        if self.lookahead is None or is_deterministic(self.env):
-            return self.env.num_actions
-        return self.env.num_actions * self.lookahead.breadth
+        draws = 1 if self.lookahead is None else self.lookahead.root_draws(self.env)
+        return self.env.num_actions * draws
 
     def checked(self, state: State) -> State:
         state = checks.as_arrays(state)
@@ -87,23 +73,14 @@ class Policy(NamedTuple):
         )
         return Start(states, legal_over(self.env, states, (1,)), stream.fork(0), stream.fork(1))
 
-    def roots(self, lookahead: Lookahead, states: State, streams: Stream) -> Roots:
-        env, (count,) = self.env, streams.first.shape
-        root = lax.broadcasted_iota(jnp.int32, (self.trees, count), 0)
-        states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
-        sampling = "independent" if is_deterministic(env) else lookahead.sampling_in(env)
-        draws, actions = jnp.divmod(root, env.num_actions)
-        noise = streams.fork(root if sampling == "independent" else draws)
-        noise, states, actions, draws = merge_axes((noise, states, actions, draws), 2)
-        stratum = (draws, lookahead.breadth) if sampling == "stratified" else None
-        return Roots(noise, states, actions, stratum)
-
     def values(self, states: State, streams: Stream) -> Float[Array, "A states"]:
         env, q, lookahead, discount, _ = self
         (count,), dtype = streams.first.shape, dtype_of(env, q, states)
         if lookahead is None or discount is None:
             return values_in(env, q, states, (count,)).astype(dtype)
-        noise, states, actions, stratum = self.roots(lookahead, states, streams)
+        noise, states, actions, stratum = roots_of_every_action(
+            env, lookahead, states, streams, (count,)
+        )
         max_leaves = layout.leaves_each(
             len(actions), numbers_per_leaf(env, q, states, len(actions))
         )

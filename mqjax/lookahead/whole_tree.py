@@ -16,6 +16,7 @@ from mqjax.envs.base import Observation, State, if_random
 from mqjax.lookahead import tree
 from mqjax.lookahead.nodes import Level, Trees
 from mqjax.lookahead.policy import Policy
+from mqjax.lookahead.search import roots_of_every_action
 from mqjax.lookahead.simulators import OfEnvironment
 from mqjax.q.calling import dtype_of, values_in
 
@@ -132,7 +133,7 @@ def _grow(key: PRNGKeyArray, policy: Policy, state: State) -> _Grown:
     assert lookahead is not None and policy.discount is not None
     shape, q = lookahead.shape(env), partial(values_in, env, policy.q)
     discount = policy.discount.astype(dtype_of(env, policy.q, start.states))
-    roots = policy.roots(lookahead, start.states, start.planning)
+    roots = roots_of_every_action(env, lookahead, start.states, start.planning, (1,))
     trees = Trees(shape, OfEnvironment(env), if_random(env, roots.streams), discount)
 
     level = trees.first_level(roots.states, roots.actions, roots.stratum)

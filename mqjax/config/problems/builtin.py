@@ -22,6 +22,18 @@ DEFAULTS_BY_ID: dict[str, dict[str, Any]] = {
         "tilings": 16,
         "epsilon_fraction": 0.1,
     },
+    "pgx/2048": {
+        "features": "tuples",
+        "source": "rollouts",
+        "actors": 256,
+        "horizon": 1,
+        "batch_size": 256,
+        "learning_rate": 25.6,  # on the mean over the batch, so 0.1 for each pair
+        "discount": 1.0,
+        "epsilon_fraction": 0.0,
+        "epsilon_end": 0.0,
+        "steps": 10_240_000,
+    },
 }
 
 

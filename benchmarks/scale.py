@@ -1,0 +1,93 @@
+"""Time training from rollouts beside plain JAX: python benchmarks/scale.py [ROW ...]
+
+Each side trains one seed on each core, and compilation is left out. The peers are scripts, so
+each of their seeds is a process that is kept to its core, which needs Linux.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import timing
+
+import mqjax as mq
+
+CORES = sorted(os.sched_getaffinity(0))
+PQN_STEPS, BOARD_SECONDS = 40 * 4096, 6
+TREE = {"depth": 2, "act_depth": 2, "learn_from": "all", "sampling": "common"}
+
+
+class Row(NamedTuple):
+    work: str
+    settings: dict
+    peer: list[str]
+    leaves_over_peers: int = 1
+
+
+def pqn(game, depth=0):
+    settings = {"problem": f"{game}-MinAtar", "preset": "pqn", "steps": PQN_STEPS}
+    flags = [f"--game={game}", f"--steps={PQN_STEPS}", f"--depth={depth}", "--episodes=0"]
+    work = f"PQN on {game}" + ", with a tree of depth 2" * bool(depth)
+    return Row(work, settings | (TREE if depth else {}), ["pqn.py", *flags])
+
+
+ROWS = {
+    "P1": pqn("Breakout"),
+    "P2": pqn("Asterix"),
+    "P3": pqn("Breakout", depth=2),
+    # The peer has breadth at the root only, and so half as many leaves.
+    "N1": Row(
+        "2048 with n-tuples, n = 2, m = 2, per 32 leaves",
+        {"problem": "pgx/2048", "actors": 256, "batch_size": 256, "breadth": 2, "steps": 256 * 500}
+        | TREE,
+        ["ntuple_2048.py", "--depth=2", "--breadth=2", f"--seconds={BOARD_SECONDS}"],
+        leaves_over_peers=2,
+    ),
+}
+
+
+def ours(row):
+    """Seconds for a step of one seed."""
+    experiment = mq.experiment(row.settings | {"log_points": 5})
+    keys = jax.random.split(jax.random.key(0), len(CORES))
+    times = []
+    for _ in range(2):  # the first call compiles
+        start = time.perf_counter()
+        jax.block_until_ready(mq.train(keys, experiment))
+        times.append(time.perf_counter() - start)
+    return min(times) / experiment.steps / row.leaves_over_peers
+
+
+def theirs(row):
+    script, *flags = row.peer
+    command = [sys.executable, Path(__file__).with_name("peers") / script, *flags]
+    children = [
+        subprocess.Popen(
+            ["taskset", "-c", str(core), *command, f"--seed={core}"], stdout=subprocess.PIPE
+        )
+        for core in CORES
+    ]
+    results = [json.loads(child.communicate()[0]) for child in children]
+    each = [x.get("seconds", BOARD_SECONDS) / x.get("steps", PQN_STEPS) for x in results]
+    return sum(each) / len(each)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    timing.heading("Row", "Work", "mqjax, µs a step on one core", "plain JAX")
+    for name in parser.parse_args().rows or ROWS:
+        mine, peer = ours(ROWS[name]), theirs(ROWS[name])
+        timing.row(
+            name, ROWS[name].work, f"{1e6 * mine:.1f}", f"{1e6 * peer:.1f} ({peer / mine:.2f}×)"
+        )
+
+
+if __name__ == "__main__":
+    main()
