@@ -124,13 +124,13 @@ def pqn_network(weights, seen):
     def normed(x, gain, shift):
         return jax.nn.relu(jax.nn.standardize(x, epsilon=1e-6) * gain + shift)
 
-    (filters, bias), (dense, head) = weights.filters, weights.head.layers
-    kernel = filters.reshape(3, 3, -1, 16)
+    (filters, bias), dense, head = weights.layers
+    kernel = filters.T.reshape(3, 3, -1, 16)
     x = jax.lax.conv_general_dilated(
         seen, kernel, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC")
     )
-    x = normed(x + bias, *weights.norm).reshape(len(seen), -1)
-    return normed(x @ dense[0] + dense[1], *weights.head.norms[0]) @ head[0] + head[1]
+    x = normed(x + bias, *weights.norms[0]).transpose(0, 3, 1, 2).reshape(len(seen), -1)
+    return normed(x @ dense[0].T + dense[1], *weights.norms[1]) @ head[0].T + head[1]
 
 
 class FixedStart(eqx.Module):
@@ -182,7 +182,7 @@ def test_an_update_of_the_preset_is_pqns():
         change, moments = optimizer.update(jax.grad(loss)(weights), moments)
         weights = optax.apply_updates(weights, change)
     changes = [jax.tree.map(jnp.subtract, x, q.parameters) for x in (trained.parameters, weights)]
-    assert abs(changes[1].filters[0]).max() > 1e-5
+    assert abs(changes[1].layers[0][0]).max() > 1e-5
     chex.assert_trees_all_close(*changes, rtol=1e-2, atol=2e-7)
 
 

@@ -15,8 +15,8 @@ T = TypeVar("T")
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
-    # These library fusions are slow on small arrays, and their max can drop NaN.
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    # This library is fast at products. Its reductions are slow on small arrays, and can drop NaN.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     # Our own threads fill the cores, and a single kernel cannot hand out work. And a sum that is
     # rewritten as a tree no longer vectorises.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",

@@ -5,6 +5,7 @@ operands each time. Written out, a few rows at a pass, they run near the peak of
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from mqjax._xla.hints import separately
 _VECTOR = 16
 _ROWS_PER_PASS = 16  # longer chains of multiplications run at half the speed
 _MOST_TERMS = 128  # beyond which compiling takes longer than the runtime's product loses
+_MOST_RESULTS = 2**15  # beyond which each pass over the sums leaves the cache
 
 
 def written_out(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -27,19 +29,39 @@ def written_out(function: Callable[..., Any], *arguments: Any) -> Any:
     if not is_tuned_for_cpu():
         return function(*arguments)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    results = jaxprs.interpret(closed, jax.tree.leaves(arguments), _apply)
+    results = jaxprs.interpret(closed, jax.tree.leaves(arguments), partial(_apply, {}))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _apply(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    if equation.primitive.name == "dot_general":
+def _apply(
+    transposes: dict[Any, Callable[[], Array]], equation: core.JaxprEqn, operands: list[Any]
+) -> Sequence[Any]:
+    """`transposes` gains a way to compute the transpose of each large product directly."""
+    name = equation.primitive.name
+    if name == "transpose" and equation.params["permutation"] == (1, 0):
+        # Autodiff transposes half of its products, which costs about as much as they do.
+        if (direct := transposes.get(id(equation.invars[0]))) is not None:
+            return [direct()]
+    elif name == "dot_general":
         (inner, (batch, _)), (left, right) = equation.params["dimension_numbers"], operands
-        result: Any = equation.outvars[0].aval
-        are_matrices = not batch and len(inner[0]) == 1 and left.ndim == right.ndim == 2
-        if are_matrices and left.shape[inner[0][0]] <= _MOST_TERMS:
-            left, right = (x.astype(result.dtype) for x in operands)
-            return [_product(left, right, inner[0][0], inner[1][0])]
+        kind: Any = (result := equation.outvars[0]).aval
+        if not batch and len(inner[0]) == 1 and left.ndim == right.ndim == 2:
+            if left.shape[inner[0][0]] <= _MOST_TERMS and kind.size <= _MOST_RESULTS:
+                left, right = (x.astype(kind.dtype) for x in operands)
+                return [_product(left, right, inner[0][0], inner[1][0])]
+            (left_axis,), (right_axis,) = inner
+            large = partial(_by_library, equation)
+            transposes[id(result)] = partial(large, right, left, right_axis, left_axis)
+            return [large(left, right, left_axis, right_axis)]
     return jaxprs.unchanged(equation, operands)
+
+
+def _by_library(
+    equation: core.JaxprEqn, left: Array, right: Array, left_axis: int, right_axis: int
+) -> Float[Array, "M N"]:
+    """XLA's fastest product cannot take a transposed left operand."""
+    axes = {"dimension_numbers": (((1,), (right_axis,)), ((), ()))}
+    return equation.primitive.bind(_with_last(left, left_axis), right, **equation.params | axes)
 
 
 def _product(left: Array, right: Array, left_axis: int, right_axis: int) -> Float[Array, "M N"]:

@@ -93,7 +93,10 @@ def parser() -> argparse.ArgumentParser:
         "--episode-seed", type=int, default=0, metavar="N", help="of the episode's draws (0)"
     )
     play.add_argument(
-        "--depth", type=int, default=0, metavar="N", help="act by a tree this deep (0: by q alone)"
+        "--depth",
+        type=int,
+        metavar="N",
+        help="act by a tree this deep; 0 by q alone (as in its evaluation)",
     )
     play.add_argument("--time-limit", type=int, metavar="N", help="instead of the run's")
     about_code = "Stored results never name code to run, so name the run's own again."

@@ -53,7 +53,7 @@ def main(options: Namespace) -> None:
     print(f"Episode: return {total:.6g} in {units.counted(steps, 'step')}, {ending}", flush=True)
 
     name = f"play-{config_id}-seed{seed}-episode{options.episode_seed}"
-    name += f"-depth{options.depth}" * (options.depth > 0)
+    name += f"-depth{options.depth}" * (options.depth is not None)
     folder, drawn = make_folder(Store(options.out).folder / "figures"), plots.episode(episode)
     if isinstance(drawn, Figure):
         drawn.savefig(path := folder / f"{name}.png", dpi=200)
@@ -123,8 +123,8 @@ def _rebuilt(config: pd.Series, options: Namespace) -> Experiment:
             f"config {config['config_id']} uses code of your own, and mqjax never runs code that "
             f"only stored results name. If you trust it, name it again: {flags}"
         )
-    # A stored run without evaluation must not get the problem's default back.
-    values: Any = {"eval_episodes": 0} | stored | given
+    # A stored run without evaluation or clipping must not get a default back.
+    values: Any = {"eval_episodes": 0, "gradient_clip": 0} | stored | given
     resolved = Resolver()(parse(Settings, values))
     if (found := Identifier()(resolved)) != config["config_id"]:
         parts = ", ".join(f"{name}={values[name]!r}" for name in _MAY_BE_CODE)
@@ -145,6 +145,7 @@ def _played(experiment: Experiment, weights: np.ndarray, options: Namespace) -> 
             "this problem has no time limit, and a greedy episode might never end. Give one, as "
             "in --time-limit 100."
         )
+    depth = experiment.eval_depth if options.depth is None else options.depth
     with jax.enable_x64(experiment.dtype == "float64"):
         return rollout(
             jax.random.key(options.episode_seed),
@@ -152,5 +153,5 @@ def _played(experiment: Experiment, weights: np.ndarray, options: Namespace) -> 
             experiment.q.with_weights(weights),  # which has the rule's bound, if there is one
             time_limit=limit,
             discount=experiment.discount,
-            **vars(experiment.lookahead) | {"depth": options.depth},
+            **vars(experiment.lookahead) | {"depth": depth},
         )

@@ -97,4 +97,6 @@ def _preset_values(preset: Preset, asked: dict[str, Any], features: Plugin) -> d
     values = preset.always | ({} if is_linear else preset.for_networks)
     if "n_step" in asked or asked.get("horizon") == 1:  # neither leaves room for a trace
         values.pop("trace", None)
+    if preset.acts_by_tree:
+        values["act_depth"] = (values | asked).get("depth", 1)
     return values

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 class Preset(NamedTuple):
     always: dict[str, Any]
     for_networks: dict[str, Any]  # a linear q keeps its own step size, optimiser and batch
-    features: str | None = "network"  # None keeps those that a problem was tuned with
+    features: str | None = "network"  # None keeps those that the problem would have anyway
+    acts_by_tree: bool = False  # whether `act_depth` follows `depth`, so that one tree serves both
 
 
 # Gallici and others, arXiv:2407.04811, for MinAtar.
-_PQN_PLAY = {"source": "rollouts", "rule": "q-learning", "trace": 0.65, "epsilon_fraction": 0.1}
+_PQN_PLAY = {"source": "rollouts", "rule": "q-learning", "trace": 0.65}
 _PQN_NETWORK = {
     "actors": 128,
     "horizon": 32,
@@ -21,12 +22,13 @@ _PQN_NETWORK = {
     "gradient_clip": 10.0,
     "learning_rate": 0.0005,
     "schedule": "linear",
+    "epsilon_fraction": 0.1,
     "steps": 2_000_000,
 }
-_TREE = {"act_depth": 1, "learn_from": "all", "sampling": "common"}
+_TREE = {"learn_from": "all", "sampling": "common"}
 
 PRESETS = {
     "dqn": Preset({"source": "replay", "rule": "target-network", "store": "transitions"}, {}),
     "pqn": Preset(_PQN_PLAY, _PQN_NETWORK),
-    "lookahead": Preset(_PQN_PLAY | _TREE, _PQN_NETWORK, features=None),
+    "lookahead": Preset(_PQN_PLAY | _TREE, _PQN_NETWORK, features=None, acts_by_tree=True),
 }

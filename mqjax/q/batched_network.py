@@ -18,6 +18,7 @@ from mqjax._xla.products import written_out
 from mqjax.envs.base import Observation
 from mqjax.features.batched.base import Amounts
 from mqjax.q.base import LaneWeights
+from mqjax.q.cnn import CNN
 
 
 class Inputs(eqx.Module):
@@ -55,6 +56,8 @@ class BatchedNetwork:
     def _forward(self, code: Inputs, weights: LaneWeights) -> Float[Array, "A *batch"]:
         def one_lane(parameters: PyTree, inputs: Array) -> Array:
             network = eqx.combine(parameters, as_jax(self._skeleton.unpacked()))
+            if type(network) is CNN:
+                return network.of_batch(jax.vmap(code.unravel, 0, -1)(inputs)).T
             return jax.vmap(lambda flat: jnp.asarray(network(code.unravel(flat))))(inputs)
 
         (*batch, numbers), first = code.flat.shape, jax.tree.leaves(weights)[0]

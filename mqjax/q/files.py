@@ -111,21 +111,19 @@ def _first_run(q: TrainableQ) -> TrainableQ:
 def _built_in(q: TrainableQ) -> tuple[str | None, dict[str, Any]]:
     """A built-in map's name, and those of its constructor's arguments that are not arrays."""
     if type(q) is NetworkQ and type(mlp := q.parameters) is MLP:
-        return "network", _of_mlp(mlp) | {"box": mlp.box, "one_hot": mlp.one_hot}
+        sizes = [len(mlp.layers[0][0]), *(len(biases) for _, biases in mlp.layers)]
+        inputs = {"box": mlp.box, "one_hot": mlp.one_hot}
+        return "network", {"sizes": sizes, "layer_norm": bool(mlp.norms)} | inputs
     if type(q) is NetworkQ and type(cnn := q.parameters) is CNN:
-        arguments = {"patch": len(cnn.filters[0]), "layer_norm": cnn.norm is not None}
-        return "cnn", _of_mlp(cnn.head) | arguments
+        patch, *sizes = (matrix.shape[1] for matrix, _ in cnn.layers)
+        sizes.append(len(cnn.layers[-1][1]))
+        return "cnn", {"patch": patch, "sizes": sizes, "layer_norm": bool(cnn.norms)}
     if type(q) is not LinearQ or (kind := type(q.features)) not in _BUILT_IN.values():
         return None, {}
     fields = {field.name: getattr(q.features, field.name) for field in dataclasses.fields(kind)}
     return kind.__name__.lower(), {
         key: value for key, value in fields.items() if not eqx.is_array(value)
     }
-
-
-def _of_mlp(mlp: MLP) -> dict[str, Any]:
-    sizes = [len(mlp.layers[0][0]), *(len(biases) for _, biases in mlp.layers)]
-    return {"sizes": sizes, "layer_norm": bool(mlp.norms)}
 
 
 def _rebuilt(file: Path, about: Header, arrays: Arrays) -> TrainableQ:

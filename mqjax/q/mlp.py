@@ -21,6 +21,8 @@ from mqjax.features.box import MAX_FEATURES, checked_box
 Layer = tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"]]
 Norm = tuple[Float[Array, " units"], Float[Array, " units"]]  # LayerNorm's gain and shift
 
+NORM_EPSILON = 1e-6
+
 
 class MLP(eqx.Module):
     """ReLU layers of the given `sizes`, from the input's to the output's.
@@ -42,10 +44,7 @@ class MLP(eqx.Module):
         layer_norm: bool = False,
     ) -> None:
         self.norms = list(map(new_norm, sizes[1:-1])) if layer_norm else []
-        self.layers = [
-            drawn_layer(jax.random.fold_in(key, index), shape, index < len(self.norms))
-            for index, shape in enumerate(pairwise(sizes))
-        ]
+        self.layers = drawn_layers(key, list(pairwise(sizes)), self.norms)
         self.box = None if box is None else (tuple(box[0]), tuple(box[1]))
         self.one_hot = one_hot
 
@@ -61,7 +60,9 @@ class MLP(eqx.Module):
                 x = (x - (low + high) / 2) * (2 / (high - low))
             x = product(x.astype(weights.dtype), weights) + biases
         for (weights, biases), norm in zip_longest(rest, self.norms):
-            x = product(activated(x, norm), weights) + biases
+            if norm is not None:
+                x = jax.nn.standardize(x, epsilon=NORM_EPSILON) * norm[0] + norm[1]
+            x = product(relu(x), weights) + biases
         return x
 
 
@@ -102,23 +103,28 @@ def checked_sizes(inputs: int, units: int, layers: int, outputs: int) -> tuple[i
     return sizes
 
 
-def drawn_layer(key: PRNGKeyArray, shape: tuple[int, int], is_normed: bool) -> Layer:
+def drawn_layers(
+    key: PRNGKeyArray, shapes: list[tuple[int, int]], norms: list[Norm]
+) -> list[Layer]:
     """With LeCun's variance; or before a LayerNorm with He's, as in PQN.
 
-    It is drawn in float32, so that every dtype starts from the same weights.
+    They are drawn in float32, so that every dtype starts from the same weights.
     """
-    noise = jax.random.uniform(key, shape, jnp.float32, -1, 1)
-    return noise * ((6 if is_normed else 3) / shape[0]) ** 0.5, jnp.zeros(shape[1], jnp.float32)
+    layers = []
+    for index, shape in enumerate(shapes):
+        noise = jax.random.uniform(jax.random.fold_in(key, index), shape, jnp.float32, -1, 1)
+        bound = ((6 if index < len(norms) else 3) / shape[0]) ** 0.5
+        layers.append((bound * noise, jnp.zeros(shape[1], jnp.float32)))
+    return layers
 
 
 def new_norm(units: int) -> Norm:
     return jnp.ones(units, jnp.float32), jnp.zeros(units, jnp.float32)
 
 
-def activated(x: Float[Array, "*rows units"], norm: Norm | None) -> Float[Array, "*rows units"]:
-    if norm is not None:
-        x = jax.nn.standardize(x, epsilon=1e-6) * norm[0] + norm[1]
-    return jnp.where(x <= 0, 0, x)  # a ReLU that lets NaN through
+def relu(x: Array) -> Array:
+    """Unlike a maximum with 0 on some backends, it lets NaN through."""
+    return jnp.where(x <= 0, 0, x)
 
 
 def product(x: Array, weights: Array) -> Array:
