@@ -145,7 +145,8 @@ def _played(experiment: Experiment, weights: np.ndarray, options: Namespace) -> 
             "this problem has no time limit, and a greedy episode might never end. Give one, as "
             "in --time-limit 100."
         )
-    depth = experiment.eval_depth if options.depth is None else options.depth
+    tree: dict[str, Any] = dict(vars(experiment.lookahead))
+    tree["depth"] = experiment.eval_depth if options.depth is None else options.depth
     with jax.enable_x64(experiment.dtype == "float64"):
         return rollout(
             jax.random.key(options.episode_seed),
@@ -153,5 +154,5 @@ def _played(experiment: Experiment, weights: np.ndarray, options: Namespace) -> 
             experiment.q.with_weights(weights),  # which has the rule's bound, if there is one
             time_limit=limit,
             discount=experiment.discount,
-            **vars(experiment.lookahead) | {"depth": depth},
+            **tree,
         )
