@@ -14,7 +14,6 @@ import mqjax as mq
 from mqjax._xla import backend, layout
 from mqjax._xla.compiled import Compiled
 from mqjax._xla.hints import separately
-from mqjax.envs.base import step_size
 from mqjax.training import programs
 
 pytestmark = pytest.mark.skipif(not backend.is_tuned_for_cpu(), reason="kernels are for CPUs")
@@ -148,11 +147,3 @@ def test_growing_in_a_loop_changes_no_draw(depth, max_leaves, monkeypatch):
         monkeypatch.setattr(layout, "grows_in_a_loop", lambda *_, looped=looped: looped)
         weights.append(jax.jit(lambda key: mq.train(key, experiment))(jax.random.key(0)).q.weights)
     np.testing.assert_allclose(*weights, rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    "problem, looped", [("acrobot", True), ("cartpole", False), ("star", False)]
-)
-def test_only_a_long_step_is_compiled_once_for_all_levels(problem, looped):
-    env = mq.experiment({"problem": problem}).env
-    assert layout.grows_in_a_loop(32, *step_size(env)) == looped

@@ -55,8 +55,8 @@ def by_hand(rollouts, horizon, depth, act_depth, learn_from, trace=0.0, n_step=1
         change = np.zeros_like(q)
         for t, (here, action, *_) in enumerate(path):
             errors = np.where(LEGAL[here] & learns_all, values[here] - q[here], 0)
-            if not learns_all or trace or n_step > 1:
-                errors[action] = returned(t, n_step) - q[here, action]
+            first_step = REWARDS[here, action] + DISCOUNT * path[t][2]
+            errors[action] += returned(t, n_step) - (first_step if learns_all else q[here, action])
             change[here] += errors
         q += 0.5 * change / horizon
     return q
@@ -116,6 +116,16 @@ def test_replay_acts_by_the_tree_and_learns_from_every_action():
     parts |= {"source": mq.sources.Buffer([0], [1]), "steps": 1, "lookahead": mq.Lookahead(2)}
     q = mq.train(KEY, mq.Experiment(rule=mq.QLearning(1), learn_from="all", **parts)).q
     np.testing.assert_allclose(q(0), np.where(LEGAL, searched(Q, 2), Q)[0], rtol=1e-5)
+
+
+@pytest.mark.optimised
+def test_acting_on_a_trees_lucky_draws_biases_no_target():
+    """Action 0 pays 0.4, and action 1 pays 0 or 1. A search takes action 1 when it drew the 1."""
+    env = mq.envs.FiniteMDP(np.full((2, 2, 2), 0.5), [[[0.4, 0.4], [0, 1]]] * 2)
+    parts = {"q": mq.LinearQ.zeros(Tabular(2), 2), "source": Rollouts(8, 8, 0.0, trace=0.65)}
+    parts |= {"rule": mq.QLearning(mq.Decaying(0.1)), "act_depth": 1, "learn_from": "all"}
+    q = mq.train(KEY, mq.Experiment(env=env, discount=0, steps=50_000, **parts)).q
+    np.testing.assert_allclose(q(0), [0.4, 0.5], atol=0.03)
 
 
 def pqn_network(weights, seen):
@@ -265,6 +275,7 @@ def test_each_setting_changes_the_run(base, change):
         ({"steps": 10}, "less than one rollout"),
         ({"actors": 1e7, "steps": 1e9}, "more than the limit"),
         ({"rule": "double-q"}, "rollouts fix"),
+        ({"depth": 2, "estimator": "double"}, "does not reach the max"),
         ({"model": "learned"}, "not fitted on rollouts"),
         ({"source": "replay", "store": "transitions", "depth": 2}, "keeps none"),
         ({"source": "replay", "model": "learned", "learn_from": "all"}, "in the simulator"),

@@ -97,3 +97,8 @@ def test_tuples_have_a_table_for_each_row_column_and_square():
         assert np.flatnonzero(features(seen)).tolist() == entries
         expected = weights[:, entries].sum(1) / 17**0.5
         np.testing.assert_allclose(mq.LinearQ(features, weights)(seen), expected, rtol=1e-5)
+
+
+def test_tuples_refuse_planes_that_are_not_one_hot():
+    with pytest.raises(ValueError, match="not one-hot"):
+        mq.plan({"problem": "Breakout-MinAtar", "features": "tuples", "bins": 4})

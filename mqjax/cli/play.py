@@ -147,6 +147,8 @@ def _played(experiment: Experiment, weights: np.ndarray, options: Namespace) -> 
         )
     tree: dict[str, Any] = dict(vars(experiment.lookahead))
     tree["depth"] = experiment.eval_depth if options.depth is None else options.depth
+    if tree["depth"] and experiment.model is not None:
+        print("note: a learned model is not stored, so this episode searches the simulator.")
     with jax.enable_x64(experiment.dtype == "float64"):
         return rollout(
             jax.random.key(options.episode_seed),

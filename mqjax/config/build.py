@@ -15,8 +15,9 @@ from mqjax.config.defaults import OF_MODELS
 from mqjax.config.notes import Notes
 from mqjax.config.resolve import OF_TREES, Config, Resolver
 from mqjax.config.settings import read_ranges, single
-from mqjax.envs.base import count_observations, first_state
+from mqjax.envs.base import count_observations
 from mqjax.features import Features, Function
+from mqjax.features.tuples import Tuples, board_of
 from mqjax.lookahead.shape import Lookahead
 from mqjax.q.base import TrainableQ
 from mqjax.q.files import load_q
@@ -104,9 +105,8 @@ def _features(config: Config, table: np.ndarray | None) -> Features | TrainableQ
     low, high = read_ranges(settings.ranges) if settings.ranges else box
     offered = dict(settings, env=env, low=low, high=high)
     offered.update(num_states=count_observations(env), table=table)
-    offered["board"] = (
-        getattr(first_state(env)[1], "shape", "a pytree") if "board" in code.parameters else None
-    )
+    if isinstance(code.target, type) and issubclass(code.target, Tuples):
+        offered["board"] = board_of(env)
     first = next(iter(code.parameters), None)
     if not (isinstance(code.target, type) or first is None or first in offered):
         wanted = code.wanted(offered)

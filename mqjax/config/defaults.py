@@ -1,5 +1,6 @@
 """What was asked for, laid over the defaults of the features, the problem and the preset."""
 
+from collections import ChainMap
 from typing import Any
 
 from mqjax._util.refusal import Refusal
@@ -9,6 +10,7 @@ from mqjax.config.settings import Settings
 from mqjax.config.user_code import Plugin
 from mqjax.envs.base import count_observations
 from mqjax.q.cnn import has_image
+from mqjax.q.network import NetworkQ
 from mqjax.training.requirements import check_discount, check_steps
 
 _GENERAL = {"discount": 0.99, "learning_rate": 0.1, "steps": 100_000}
@@ -28,12 +30,21 @@ class Values(dict[str, Any]):
     def __init__(self, given: Settings, problem: Problem, features: str, code: Plugin) -> None:
         asked = given.model_dump(exclude_unset=True, exclude_none=True)
         own, tuned = getattr(code.owner, "training_defaults", {}), dict(problem.defaults)
-        usual = own | tuned
-        if features != _usual_features(problem, given):  # what was tuned for others gives way
-            usual = {name: x for name, x in tuned.items() if name not in OF_FEATURES} | own
         name = _preset_name(given, problem)
         preset = _preset_values(PRESETS[name], asked, code) if name else {}
-        chosen = usual | preset | asked | {"features": features, "preset": name}
+        if features != _usual_features(problem, given):  # what was tuned for others gives way
+            layers = [
+                {name: x for name, x in tuned.items() if name not in OF_FEATURES},
+                own,
+                preset,
+            ]
+        else:  # a problem knows better than a preset that nobody asked for
+            layers = [own, tuned, preset] if given.preset else [own, preset, tuned]
+        chosen = dict(ChainMap({"features": features, "preset": name}, asked, *reversed(layers)))
+        if name and PRESETS[name].acts_by_tree:
+            chosen.setdefault("act_depth", chosen.get("depth", 1))
+        if chosen.get("source") == "rollouts" and "rule" not in asked:
+            chosen["rule"] = tuned.get("rule", "q-learning")  # they need no target network
         super().__init__(given.model_dump() | _GENERAL | chosen)
         self.chosen, self.asked = chosen.keys(), asked.keys()
         check_steps(self["steps"])
@@ -93,10 +104,16 @@ def _preset_name(given: Settings, problem: Problem) -> str | None:
 
 
 def _preset_values(preset: Preset, asked: dict[str, Any], features: Plugin) -> dict[str, Any]:
-    is_linear = getattr(features.owner, "is_linear", not features.is_users)
-    values = preset.always | ({} if is_linear else preset.for_networks)
-    if "n_step" in asked or asked.get("horizon") == 1:  # neither leaves room for a trace
+    values = dict(preset.always)
+    if not _is_linear(features):
+        values = NetworkQ.training_defaults | preset.for_networks | values
+    if "n_step" in asked:  # which takes the place of a trace
         values.pop("trace", None)
-    if preset.acts_by_tree:
-        values["act_depth"] = (values | asked).get("depth", 1)
     return values
+
+
+def _is_linear(features: Plugin) -> bool:
+    """A function that is given the environment is taken to make a network."""
+    if isinstance(kind := features.owner, type):
+        return not issubclass(kind, NetworkQ)
+    return "env" not in features.parameters

@@ -82,6 +82,8 @@ def _settle_features(values: Values, features: Plugin, problem: Problem) -> None
         )
     values.settle_for(features.parameters, OF_FEATURES)
     values.derive_for(features, problem.env)
+    if "layer_norm" not in values.chosen:
+        values["layer_norm"] = bool(features.parameters.get("layer_norm"))
     values.reset(*{"norm", "layer_norm"} - features.parameters.keys())
     values.settle("low" in features.parameters and not count_observations(problem.env), ranges=None)
     values.settle(values["network"] != "cnn", ranges=None)
@@ -114,12 +116,13 @@ def _settle_rule(values: Values, rule: Plugin, problem: Problem) -> None:
 def _effective_tree(values: Values, world: Any) -> dict[str, Any]:
     """Where trees value all actions, their first step has a breadth and a sampling too."""
     tree = Lookahead(**{name: values[name] for name in OF_TREES})
-    searched = (
-        values["act_depth"],
-        values["eval_depth"] or 0,
-        tree.depth * (values["learn_from"] == "all"),
-    )
-    deepest = max(tree.depth, *searched)
+    searched = [values["act_depth"], values["eval_depth"] or 0]
+    deepest = tree.depth
+    if values["learn_from"] == "all":
+        searched.append(tree.depth)
+    elif values["source"] == "rollouts" and tree.estimator == "mean":  # its first step is real
+        searched.append(deepest := tree.depth - 1)
+    deepest = max(1, deepest, *searched)
     effective = vars(tree.at_depth(deepest).effective(world)) | {"depth": tree.depth}
     if max(searched) and not is_deterministic(world):
         effective |= {"breadth": tree.breadth, "sampling": tree.sampling_in(world)}

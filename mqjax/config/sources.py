@@ -51,9 +51,7 @@ def settle(values: Values, problem: Problem, data: Data | None) -> None:
     values.settle(has_episodes, time_limit=getattr(problem.env, "time_limit", None))
     values.settle(values["eval_episodes"], eval_depth=None)
     if not (replay or rollouts):
-        values["eval_depth"] = values["eval_depth"] or (
-            values["eval_episodes"] and values["act_depth"]
-        )
+        values.settle(values["eval_episodes"], eval_depth=values["act_depth"])
         values.reset("act_depth")
     if values["eval_depth"] == values["act_depth"]:
         values["eval_depth"] = None

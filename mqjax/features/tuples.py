@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,9 +13,10 @@ from jaxtyping import Array, Int
 from mqjax._util import checks
 from mqjax._util.overrides import outranks
 from mqjax._util.refusal import Refusal
-from mqjax._xla.arrays import total
+from mqjax._xla.arrays import as_jax, total
 from mqjax._xla.hints import separately
-from mqjax.envs.base import Observation
+from mqjax._xla.tracing import outside_any_trace
+from mqjax.envs.base import Environment, Observation, first_state
 from mqjax.features.batched.base import Batched
 from mqjax.features.batched.sparse import Active, ByIndex
 from mqjax.features.box import MAX_FEATURES
@@ -89,6 +91,20 @@ class _Boards(ByIndex):
 
     def encode(self, unpacked: Any) -> Active:
         return separately(self.features.entries, separately(jnp.moveaxis, unpacked, -1, 0))
+
+
+def board_of(env: Environment) -> Any:
+    """The shape of its observation, once a start state has shown that the cells can be read."""
+    if len(shape := getattr(first_state(env)[1], "shape", ())) not in (2, 3):
+        return shape or "of several arrays"
+    with outside_any_trace():
+        board = np.asarray(env.observe(as_jax(env).reset(jax.random.key(0))))
+    if (board < 0).any() or (board % 1).any() or (board.ndim == 3 and (board.sum(2) != 1).any()):
+        raise Refusal(
+            "features='tuples' needs one value in each cell, but the first observation is not "
+            "one-hot, nor a grid of integers from 0. Observe such a board, or use other features."
+        )
+    return shape
 
 
 @cache

@@ -33,7 +33,7 @@ def targets(
     return found._replace(values=found.values[0])
 
 
-class Roots(NamedTuple):
+class FirstSteps(NamedTuple):
     """The first steps of the trees of some states: [draws, actions, *batch], as one axis."""
 
     streams: Stream | None
@@ -44,7 +44,7 @@ class Roots(NamedTuple):
 
 def roots_of_every_action(
     world: Any, lookahead: Lookahead, states: State, streams: Stream | None, batch: tuple[int, ...]
-) -> Roots:
+) -> FirstSteps:
     """Each is drawn as often as the nodes below it. `world` is an environment or a model."""
     shape = lookahead.root_draws(world) * world.num_actions, *batch
     root = lax.broadcasted_iota(jnp.int32, shape, 0)
@@ -54,7 +54,7 @@ def roots_of_every_action(
     states = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(root), *x.shape)), states)
     streams, states, actions, draws = merge_axes((streams, states, actions, draws), root.ndim)
     stratum = (draws, lookahead.breadth) if sampling == "stratified" else None
-    return Roots(streams, states, actions, stratum)
+    return FirstSteps(streams, states, actions, stratum)
 
 
 def targets_in(

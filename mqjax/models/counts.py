@@ -28,7 +28,7 @@ from mqjax.sources import Logged
 _ENDED = -1  # the outcome of a step that terminates
 
 
-class Tables(NamedTuple):
+class CountTables(NamedTuple):
     """Each pair lists its outcomes as they first came, or if the model is `ordered`, by number."""
 
     outcomes: Int[Array, "width pairs lanes"]
@@ -91,17 +91,17 @@ class Counts(Model):
     def with_sampling(self, sampling: str) -> "Counts":
         return changed(self, ordered=sampling != "independent")
 
-    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> Tables:
+    def start(self, env: Environment, streams: Stream, dtype: DTypeLike) -> CountTables:
         shape = self.width, self.num_states * self.num_actions, len(streams.first)
         empty = jnp.zeros(shape, jnp.int32)
         legal = jnp.zeros((self.num_actions, self.num_states, shape[-1]), jnp.int32)
-        return Tables(empty, empty, jnp.zeros(shape, dtype), legal if self.has_masks else None)
+        return CountTables(empty, empty, jnp.zeros(shape, dtype), legal if self.has_masks else None)
 
-    def update(self, fit: Tables, fresh: Steps) -> Tables:
+    def update(self, fit: CountTables, fresh: Steps) -> CountTables:
         lanes = fit.totals.shape[-1]
         steps = *self._entries(fresh), fresh[0].reward, fresh[0].legal
 
-        def count(index: Array, tables: Tables) -> Tables:
+        def count(index: Array, tables: CountTables) -> CountTables:
             *numbers, legal = take(steps, index)
             pair, outcome, reward = (jnp.broadcast_to(x, (1, lanes)) for x in numbers)
             old = separately(lambda: [columns(x, pair) for x in tables[:3]])
@@ -112,7 +112,7 @@ class Counts(Model):
                 state = jnp.maximum(outcome, 0)
                 change = legal.T[:, None] - columns(tables.legal, state)
                 legal = add_columns(tables.legal, state, jnp.where(outcome == _ENDED, 0, change))
-            return Tables(outcomes, totals, means, legal)
+            return CountTables(outcomes, totals, means, legal)
 
         return repeat(len(fresh[1]), count, fit)
 
@@ -140,7 +140,9 @@ class Counts(Model):
             for now, new, later, change in zip(old, inserted, moved, changes, strict=True)
         ]
 
-    def step(self, fit: Tables, streams: Stream, observations: Array, actions: Array) -> Outcome:
+    def step(
+        self, fit: CountTables, streams: Stream, observations: Array, actions: Array
+    ) -> Outcome:
         def looked_up(table: Array, places: Array) -> Array:
             by_lane = separately(jnp.reshape, places, (-1, table.shape[-1]))
             return separately(lambda: columns(table, by_lane).reshape(-1, *places.shape))
@@ -160,7 +162,7 @@ class Counts(Model):
         )
         return Outcome(after, reward, outcome == _ENDED, known, legal)
 
-    def errors(self, fit: Tables, unseen: Steps) -> Float[Array, "3 steps lanes"]:
+    def errors(self, fit: CountTables, unseen: Steps) -> Float[Array, "3 steps lanes"]:
         pairs, outcome = self._entries(unseen)
         outcomes, totals, rewards = (columns(table, pairs) for table in fit[:3])
         shares = _visits(totals).astype(rewards.dtype) / jnp.maximum(totals[-1], 1)

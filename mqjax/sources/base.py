@@ -131,6 +131,10 @@ class Source(eqx.Module):
     def check_fits(self, env: Environment) -> None:
         """Refuse an environment whose pairs these cannot be."""
 
+    def bootstraps(self, context: Context) -> bool:
+        """Whether it takes the max of a state's action values itself, outside any tree."""
+        return False
+
     def pairs_kept(self, context: Context) -> int:
         """By each run."""
         return 0

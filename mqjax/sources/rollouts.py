@@ -110,12 +110,12 @@ class Rollouts(Playing):
 
     def searches(self, context: Context) -> list[tuple[int, float]]:
         """A state at which a time limit falls is valued once more, which is not counted."""
-        visits = 1 + self._bootstraps(context) / self.horizon
+        visits = 1 + self.bootstraps(context) / self.horizon
         depths = {context.act_depth, self._learning_depth(context)}
         return [(depth, visits) for depth in sorted(depths)]
 
     def simulator_calls(self, context: Context, steps: Any, tree: int) -> Any:
-        return steps + steps // self.size * self.actors * self._bootstraps(context)
+        return steps + steps // self.size * self.actors * self.bootstraps(context)
 
     def start(self, context: Context, streams: Stream) -> Actors:
         by_actor = streams.fork(jnp.arange(self.actors)[:, None])
@@ -127,7 +127,7 @@ class Rollouts(Playing):
     ) -> Collected:
         # A return needs the value of the state after the last step. One more turn of the same
         # loop gives that without compiling the tree again, and its move is then undone.
-        turns = jnp.arange(self.horizon + self._bootstraps(context), dtype=jnp.int32)
+        turns = jnp.arange(self.horizon + self.bootstraps(context), dtype=jnp.int32)
         times = block * self.horizon + turns
         epsilon = by_lane(self.epsilon, times * self.actors, len(streams.first))
         by_actor = streams.fork(0).fork(jnp.arange(self.actors)[:, None])
@@ -160,7 +160,7 @@ class Rollouts(Playing):
         """Of the values of a visited state. The real step is the first of a taken action's tree."""
         return context.depth if context.learns_all else context.depth - 1
 
-    def _bootstraps(self, context: Context) -> bool:
+    def bootstraps(self, context: Context) -> bool:
         """Whether the action that was taken learns from what followed it."""
         return not context.learns_all or self.trace > 0 or self.n_step > 1
 
@@ -184,7 +184,7 @@ class Rollouts(Playing):
         after, rewards, terminated = move.transition
 
         at_limit = jnp.zeros(batch, context.dtype)
-        if self._bootstraps(context) and context.time_limit is not None:
+        if self.bootstraps(context) and context.time_limit is not None:
             value = lambda: largest(appraise(after, streams.fork(4).fork(time), depth)[0])  # noqa: E731
             at_limit = lax.cond((move.ended & ~terminated).any(), value, lambda: at_limit)
         return move.actors, _Step(
@@ -200,7 +200,7 @@ class Rollouts(Playing):
         )
 
     def _targets(self, context: Context, steps: _Step) -> Float[Array, "horizon actors lanes *A"]:
-        if not self._bootstraps(context):
+        if not self.bootstraps(context):
             return steps.values
         best = largest(jnp.moveaxis(steps.values[1:], -1, 0))
         steps = jax.tree.map(lambda x: x[:-1], steps)
@@ -212,5 +212,8 @@ class Rollouts(Playing):
             returns = n_step_returns(trajectory, context.discount, self.n_step)
         if not context.learns_all:
             return returns
+        # The trees' draws also chose the action. To replace its target would drop the lucky draws
+        # and keep the unlucky ones, so it only gains what the return adds to its first step.
+        added = returns - trajectory.backed_up(context.discount, next_values)
         was_taken = steps.actions[..., None] == jnp.arange(context.env.num_actions)
-        return jnp.where(was_taken, returns[..., None], steps.values)
+        return steps.values + jnp.where(was_taken, added[..., None], 0)

@@ -174,8 +174,8 @@ class Store:
     def prepare(self) -> None:
         """Make the folder, and clear out what killed processes left half-written."""
         make_folder(self.folder)
-        for shelf in self.results, self.checkpoints:
-            for partial in shelf.folder.glob(".*.partial"):
+        for subfolder in self.results, self.checkpoints:
+            for partial in subfolder.folder.glob(".*.partial"):
                 with suppress(FileNotFoundError):
                     if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                         partial.unlink()

@@ -109,7 +109,7 @@ class Grower(NamedTuple):
             roots.states.observation if roots.observed else roots.states,
         )
         states, actions, streams = merge_axes(roots, len(batch))
-        flat = search.Roots(streams, states, actions, None)
+        flat = search.FirstSteps(streams, states, actions, None)
         code = Valuer.of(self.experiment).encode(here, batch, roots.observed)
         return (
             code,
@@ -118,7 +118,7 @@ class Grower(NamedTuple):
         )
 
     def _planted(
-        self, shape: Shape, roots: search.Roots, batch: tuple[int, ...], observed: bool
+        self, shape: Shape, roots: search.FirstSteps, batch: tuple[int, ...], observed: bool
     ) -> Planted:
         count, discount = len(roots.actions), jnp.broadcast_to(self.experiment.discount, batch)
         trees = Trees(shape, self._simulator(), roots.streams, discount.ravel())

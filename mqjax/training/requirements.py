@@ -121,6 +121,11 @@ def _check_fixed_targets(experiment: "Experiment") -> None:
             "theirs with the weights that played, as a target network would. Use "
             "rule='q-learning', or source='replay'."
         )
+    if experiment.shape.double and experiment.source.bootstraps(experiment.context):
+        raise Refusal(
+            "estimator='double' does not reach the max from which a rollout's return bootstraps. "
+            "Use sampling='common'; or learn_from='all' with trace=0; or source='replay'."
+        )
     if experiment.clock.updates > MAX_STEPS:
         raise Refusal(
             f"steps={experiment.steps} makes {experiment.clock.updates:,} updates, past the limit "

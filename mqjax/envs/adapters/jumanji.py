@@ -17,7 +17,7 @@ from mqjax._util.spelling import choice
 from mqjax._xla.tracing import outside_any_trace
 from mqjax.envs.adapters.gymnax_programs import Observed
 from mqjax.envs.adapters.jumanji_tasks import ADVICE, REFUSED, facts
-from mqjax.envs.adapters.traced import Functions, Task, Traced, example_key
+from mqjax.envs.adapters.traced import Functions, Traced, Translation, example_key
 from mqjax.envs.base import Observation, State, Transition
 
 _MOST_ACTIONS = 2**16
@@ -44,7 +44,7 @@ class Jumanji(Traced):
         count = math.prod(_action_shape(env))
         if time_limit is None:
             time_limit = getattr(env, "time_limit", None) or facts(env).longest(env)
-        task = Task(_translate, _unlimited(_trimmed(env)), _field_names(env, observation))
+        task = Translation(_translate, _unlimited(_trimmed(env)), _field_names(env, observation))
         super().__init__(task, count, time_limit)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax.envs.adapters.traced import Functions, Task, Traced, example_key, layers
+from mqjax.envs.adapters.traced import Functions, Traced, Translation, example_key, layers
 from mqjax.envs.base import Observation, State, Transition
 
 # pgx sets no limit but Freeway's, which it reports as a termination.
@@ -44,7 +44,7 @@ class Pgx(Traced):
             time_limit = _TIME_LIMITS.get(env.id, _USUAL_LIMIT)
         never_sticks = _is_builtin(env) and env.id in _ONLY_STICKY and env.sticky_action_prob == 0
         super().__init__(
-            Task(_translate, env), _count_actions(env), time_limit, wastes_draws=never_sticks
+            Translation(_translate, env), _count_actions(env), time_limit, wastes_draws=never_sticks
         )
 
 

@@ -34,7 +34,7 @@ class Functions(NamedTuple):
     picture: Any
 
 
-class Task:
+class Translation:
     """A library's environment with the function that translates it, called with `options`.
 
     Unlike the library's own object it compares by value, so `jit` can cache it.
@@ -52,13 +52,13 @@ class Task:
         return _programs(self, present if isinstance(present, tuple) else self._token)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self._identity == other._identity
+        return isinstance(other, Translation) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:  # hashes differ between processes
-        return Task, (self.translate, self.env, *self.options)
+        return Translation, (self.translate, self.env, *self.options)
 
     def __repr__(self) -> str:
         return type(self.env).__name__
@@ -67,14 +67,19 @@ class Task:
 class Traced(eqx.Module):
     """It computes in 32 bits, as both libraries assume, and returns floats of the present mode."""
 
-    task: Task = eqx.field(static=True)
+    task: Translation = eqx.field(static=True)
     num_actions: int = eqx.field(static=True)
     time_limit: int | None = eqx.field(static=True)
     _ignores_key: bool = eqx.field(static=True)
     _has_masks: bool = eqx.field(static=True)
 
     def __init__(
-        self, task: Task, num_actions: int, time_limit: int | None, *, wastes_draws: bool = False
+        self,
+        task: Translation,
+        num_actions: int,
+        time_limit: int | None,
+        *,
+        wastes_draws: bool = False,
     ) -> None:
         """`wastes_draws` says that the step draws, but that no draw changes its results."""
         if time_limit is not None:
@@ -126,7 +131,7 @@ def layers(grid: Array) -> Int[Array, "rows columns"]:
 
 
 @lru_cache(256)
-def _programs(task: Task, snapshot: Hashable) -> Functions:
+def _programs(task: Translation, snapshot: Hashable) -> Functions:
     """Each of the task's functions as a `Program`. A new `snapshot` has them traced anew."""
     with jax.enable_x64(False):
         functions = task.translate(_narrowed(task.env), *task.options)
