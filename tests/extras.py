@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracles import EVERYTHING
 
 import mqjax as mq
 from mqjax._xla.compiled import jit_quickly
@@ -21,6 +22,13 @@ def cases(library, *quick):
     """The library's ids without their prefix, all marked slow but those in `quick`."""
     names = [name.partition("/")[2] for name in mq.envs.ids() if name.startswith(f"{library}/")]
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
+def some(library, *usual):
+    """For checks that take up to a minute for each id: all of them only if asked."""
+    return (
+        cases(library) if EVERYTHING else [pytest.param(x, marks=pytest.mark.slow) for x in usual]
+    )
 
 
 def assert_agree(got, expected):

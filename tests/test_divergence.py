@@ -90,6 +90,7 @@ def masked_run(env, mask, adds, rate):
         (FINITE, -np.inf, True),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_network_may_mask_illegal_actions(env, mask, adds):
     run = masked_run(env, mask, adds, rate=0.5)
     assert not run.metrics["diverged"].any()

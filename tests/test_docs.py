@@ -45,7 +45,7 @@ def run_command(arguments, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name)
-@pytest.mark.slow_after(1)
+@pytest.mark.slow_after(0)
 def test_examples_run(page, tmp_path, monkeypatch):
     """In order. A block whose first line is a comment with a file's name is that file."""
     monkeypatch.chdir(tmp_path)

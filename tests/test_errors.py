@@ -83,7 +83,7 @@ CALLS = {
     "transitions is not a rectangular": lambda: FiniteMDP([[[1], [0.5, 0.5]]], R),
     r"rewards has shape \[2, 3\].*\[S, A\] = \[3, 2\]": lambda: FiniteMDP(P, R.T),
     r"terminal has shape \[1\]": lambda: FiniteMDP(P, R, terminal=[2]),
-    r"terminal=\[0, 1, 2\]": lambda: FiniteMDP(P, R, terminal=[0, 1, 2]),
+    r"terminal\[2\] is 2": lambda: FiniteMDP(P, R, terminal=[0, 1, 2]),
     r"weights has shape \[3, 2\].*K = 3": lambda: mq.LinearQ(Tabular(3), R),
     r"features has shape \[3, 2\]": lambda: Table(R),
     r"high has shape \[1\]": lambda: Gaussian([0, 0], [1]),

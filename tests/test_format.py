@@ -62,6 +62,7 @@ def test_its_runs_are_not_trained_again(stored, runs):
     assert plan.runs == runs and plan.new_runs == 0
 
 
+@pytest.mark.slow_after(0)
 def test_its_runs_can_be_reported(tmp_path):
     out = shutil.copytree(STORED / "results", tmp_path / "results")
     assert main(["report", str(out)]) == 0

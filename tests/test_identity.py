@@ -205,6 +205,7 @@ def test_an_edit_to_a_module_that_step_imports_gets_new_results():
     assert returns("parts:Importing") == 20
 
 
+@pytest.mark.slow_after(0)
 def test_ids_are_the_same_in_every_process_and_on_every_backend_until_an_edit():
     settings = {"problem": ["parts:Importing", "parts:Wrapping"], "rule": "parts:Clipped"}
     settings |= {"features": "parts:phi"}

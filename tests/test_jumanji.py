@@ -16,6 +16,7 @@ from extras import (
     cases,
     one_step,
     pick,
+    some,
     targets,
 )
 from jumanji import specs
@@ -81,12 +82,12 @@ def test_steps_agree_with_jumanji(name):
     assert env.deterministic == (name not in RANDOM)
 
 
-@pytest.mark.parametrize("name", cases("jumanji"))
+@pytest.mark.parametrize("name", some("jumanji", "Snake-v1", "Tetris-v0", "TSP-v1"))
 def test_every_task_keeps_the_contract(name):
     assert_keeps_the_contract(f"jumanji/{name}")
 
 
-@pytest.mark.parametrize("name", cases("jumanji", "Knapsack-v1"))
+@pytest.mark.parametrize("name", some("jumanji", "Knapsack-v1", "Snake-v1"))
 def test_steps_are_the_same_in_64_bit_mode(name):
     assert_steps_alike_in_64_bits(f"jumanji/{name}")
 

@@ -159,6 +159,7 @@ def logs_of(maze):
 
 
 @pytest.mark.parametrize("how", ["replay", "counts", "logs", "gradient"])
+@pytest.mark.slow_after(2)
 def test_training_finds_q_star_of_the_legal_pairs(how):
     maze, _ = drawn(2)
     logs, replay = logs_of(maze), mq.sources.Replay(2000, epsilon=1.0)
@@ -214,6 +215,7 @@ class Stairs(eqx.Module):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_a_network_model_learns_which_actions_are_legal():
     settings = {"problem": Stairs, "model": "learned", "depth": 3, "discount": 0.5, "tilings": 1}
     settings |= {"bins": 4, "steps": 20_000, "model_units": 16, "epsilon_end": 1}

@@ -69,7 +69,7 @@ def test_a_sweep_file_finds_its_problem_beside_itself(tmp_path):
     [
         (BIAS | {"reward": 1}, "Did you mean 'rewards'"),
         ({"transitions": BIAS["transitions"]}, "no rewards or discount"),
-        (BIAS | {"discount": 1}, r"discount=1.0 .*\[0, 1\)"),
+        (BIAS | {"discount": 1.5}, r"discount=1.5 .*\[0, 1\]"),
         (BIAS | {"features": [[1], [2]]}, r"features has shape \[2, 1\]"),
         (BIAS | {"distribution": [[1, 1], [1, 1]]}, "distribution sums to 4"),
         (BIAS | {"initial_weights": [0]}, r"initial_weights has shape \[1\]"),

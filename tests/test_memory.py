@@ -21,6 +21,7 @@ def measured_bytes(task):
     return Compiled(loop.advance, whole=False).peak_bytes(progress, lanes, np.int32(0))
 
 
+@pytest.mark.slow
 def test_ten_times_the_steps_take_no_more_memory():
     settings = {"problem": "star", "source": "replay", "buffer_size": 100, "depth": 2}
     short, long = (mq.plan(settings | {"steps": steps}).tasks[0] for steps in (10_000, 100_000))
@@ -88,6 +89,7 @@ def test_a_small_budget_changes_no_result():
     )
 
 
+@pytest.mark.slow
 def test_a_tree_of_thirty_million_leaves_needs_no_room_for_them():
     # Only one path of actions pays, so the target is right only if every branch is searched.
     depth, states = 26, np.arange(28)

@@ -48,6 +48,7 @@ def test_check_env_names_the_range_of_observations(first):
 
 
 @pytest.mark.parametrize("settings", [{}, {"model": "learned"}, {"features": "network"}])
+@pytest.mark.slow_after(1)
 def test_training_names_the_range_of_observations(settings):
     with pytest.raises(ValueError, match=r"returned 4.*from 0 to 3"):
         mq.sweep({"problem": Numbered, "steps": 200, "seeds": 1} | settings, "out")

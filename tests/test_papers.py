@@ -50,6 +50,7 @@ def test_bias_settles_on_the_exact_table():
     ]
 
 
+@pytest.mark.slow
 def test_regularized_q_learning_settles_on_the_solution_of_its_equation():
     errors = {entry["eta"]: entry["error"] for entry in REFERENCE["analysis"]["bias"]["rpbe"]}
     results = mq.sweep(

@@ -16,6 +16,7 @@ from extras import (
     cases,
     pick,
     run_python,
+    some,
     targets,
 )
 from pgx.minatar.breakout import MinAtarBreakout
@@ -66,12 +67,12 @@ def test_steps_agree_with_pgx(name):
     assert not env.deterministic
 
 
-@pytest.mark.parametrize("name", cases("pgx"))
+@pytest.mark.parametrize("name", some("pgx", "2048", "minatar-freeway"))
 def test_every_game_keeps_the_contract(name):
     assert_keeps_the_contract(f"pgx/{name}")
 
 
-@pytest.mark.parametrize("name", cases("pgx"))
+@pytest.mark.parametrize("name", some("pgx", "2048", "minatar-asterix"))
 def test_steps_are_the_same_in_64_bit_mode(name):
     assert_steps_alike_in_64_bits(f"pgx/{name}")
 

@@ -47,6 +47,7 @@ def test_a_killed_sweep_resumes_from_its_checkpoint_to_the_same_bits(kill, unbro
     assert not any(tmp_path.glob("checkpoints/*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_stop_between_checkpoints_writes_one_that_a_larger_sweep_can_use(tmp_path, monkeypatch):
     def interrupted(total, show):
         return contextlib.nullcontext(lambda work: os.kill(os.getpid(), signal.SIGUSR1))
@@ -64,6 +65,7 @@ def test_a_stop_between_checkpoints_writes_one_that_a_larger_sweep_can_use(tmp_p
     assert larger.simulator_calls == 80 * 30_000_000 - checkpoint.about["step"] < 80 * 30_000_000
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(unbroken, tmp_path):
     # No file may pass 50 kB, which is less than a checkpoint.
     full = f"{OFTEN}; import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
@@ -133,6 +135,10 @@ def test_every_changed_setting_gets_new_results(tmp_path):
         "env_params": {"gravity": 9},
         "model": "learned",
         "dtype": "float64",
+        "act_depth": 1,
+        "learn_from": "all",
+        "store": "transitions",
+        "gradient_clip": 1,
     }
     finite = [
         {"problem": "star", "depth": 2} | one
@@ -142,6 +148,7 @@ def test_every_changed_setting_gets_new_results(tmp_path):
             {"features": "tabular"},
             {"beam": 1},
             {"estimator": "double"},
+            {"sampling": "common"},
         )
     ]
     rules = [
@@ -163,6 +170,17 @@ def test_every_changed_setting_gets_new_results(tmp_path):
         {"features": "tile", "tilings": 3},
         {"features": "fourier", "order": 2},
         *({"features": "network", name: 3} for name in ("hidden_units", "hidden_layers")),
+    ]
+    mq.save_q(tmp_path / "q", mq.experiment(base).q)
+    parts += [
+        {"initial_q": tmp_path / "q"},
+        {"preset": "pqn"},
+        {"eval_episodes": 2, "eval_depth": 1},
+        {"features": "network", "layer_norm": True},
+        *({"problem": "Catch-bsuite", "network": kind} for kind in ("mlp", "cnn")),
+        {"source": "rollouts"},
+        *({"source": "rollouts", name: 2} for name in ("actors", "horizon", "epochs", "n_step")),
+        {"source": "rollouts", "trace": 0.5},
     ]
     variants = [{}, *rules, *parts, *({name: value} for name, value in changes.items()), *finite]
     assert {name for variant in variants for name in variant} == Settings.model_fields.keys()

@@ -71,6 +71,7 @@ def by_hand(rollouts, horizon, depth, act_depth, learn_from, trace=0.0, n_step=1
         (1, 1, "all", {"trace": 0.6}),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_updates_are_those_of_a_loop_in_numpy(depth, act_depth, learn_from, returns):
     experiment = mq.Experiment(
         env=ENV,
@@ -98,6 +99,7 @@ def test_every_step_is_used_once_in_each_epoch():
     np.testing.assert_allclose(mq.train(KEY, experiment).q.weights[0], [1 - 0.5**6] * 5 + [0])
 
 
+@pytest.mark.slow_after(0)
 def test_replay_acts_by_the_tree_and_learns_from_every_action():
     parts = {"q": mq.LinearQ(Tabular(7), Q.T), "env": ENV, "discount": DISCOUNT, "steps": 30}
     parts |= {"source": Replay(4, 0.0), "eval_episodes": 1, "log_points": 1}
@@ -294,6 +296,7 @@ def test_what_cannot_work_is_refused_before_anything_compiles(settings, message,
     assert not compilations
 
 
+@pytest.mark.slow_after(0)
 def test_a_run_goes_on_from_a_saved_q(tmp_path):
     settings = {"problem": "Catch-bsuite", "preset": "pqn", "network": "cnn", "hidden_units": 4}
     settings |= {"actors": 4, "steps": 128, "learning_rate": 0}

@@ -183,6 +183,7 @@ def test_every_rule_learns_from_every_source(source, tmp_path):
     assert 0.05 < errors["coupled"] < 0.3
 
 
+@pytest.mark.slow_after(0)
 def test_the_gradient_of_a_broad_tree_is_the_same_in_any_layout(monkeypatch):
     settings = {"problem": "star", "rule": "greedy-gq", "depth": 3, "breadth": 2, "steps": 100}
     keys, weights = jax.random.split(KEY, 20), np.random.default_rng(0).normal(size=16)

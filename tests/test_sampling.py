@@ -51,6 +51,7 @@ def assert_same_law(ours, theirs):
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("kind", [{}, {"estimator": "double"}, {"beam": 2}], ids=str)
+@pytest.mark.slow_after(4)
 def test_each_sampling_has_the_law_of_its_oracle(sampling, kind):
     rng, roots = np.random.default_rng(1), np.zeros(DRAWS, int)
     q, tree = mq.LinearQ(Tabular(6), Q.T), {"depth": 3, "breadth": 2, "sampling": sampling}
@@ -120,6 +121,7 @@ def test_the_order_of_visits_changes_no_draw(sampling, monkeypatch):
     [{"sampling": "common"}, {"sampling": "stratified", "breadth": 2, "model": "learned"}],
     ids=["common", "counts"],
 )
+@pytest.mark.slow
 def test_shared_draws_train_bias_to_q_star_at_depth_4(settings):
     """With independent draws it ends 2.04 above q* at a breadth of 1, and 1.39 at 2."""
     tuned = {"problem": "bias", "depth": 4, "schedule": "decaying", "steps": 500_000}

@@ -13,6 +13,7 @@ def test_every_arm_is_a_run_of_its_own(name):
         assert mq.plan(settings).runs == len(one.arms) * len(one.rates)
 
 
+@pytest.mark.slow_after(0)
 def test_step_sizes_are_chosen_on_other_seeds(tmp_path, monkeypatch, capsys):
     """Steps of 1e-4 get nowhere, and at depth 1 any larger ones diverge sooner."""
     arms = [{"depth": 1}, {"depth": 4}]

@@ -86,6 +86,7 @@ def control_roots(name, rng):
 @pytest.mark.parametrize(
     ("name", "bins"), [("CartPole-v1", 2), ("CartPole-v1", 4), ("Acrobot-v1", 4)]
 )
+@pytest.mark.slow_after(4)
 def test_control_targets_match_a_recursion_over_gymnasium(name, bins, depth):
     env, source, rng = mq.envs.make(name), Gymnasium(name), np.random.default_rng(depth)
     weights = rng.normal(size=(env.num_actions, bins ** len(env.high)))

@@ -19,6 +19,7 @@ ONLINE |= {"epsilon_fraction": 0, "epsilon_end": 0.1}
     [ONLINE, ONLINE | {"source": "rollouts", "actors": 1, "horizon": 1}],
     ids=["replay", "rollouts"],
 )
+@pytest.mark.slow
 def test_q_learning_walks_along_the_cliff_and_falls_while_it_explores(source):
     settings = {"problem": "CliffWalking-v1", "learning_rate": 0.5, "steps": 20_000, "seeds": 32}
     last = mq.sweep(settings | source | {"log_points": 2, "eval_episodes": 1, "time_limit": 10_000})

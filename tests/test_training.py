@@ -94,6 +94,7 @@ def test_updates_on_control_match_numpy_over_gymnasium(name, bins):
 
 
 @pytest.mark.parametrize(("states", "source"), [(5, "distribution"), (5, "replay"), (20, "buffer")])
+@pytest.mark.slow_after(1)
 def test_tabular_learning_reaches_optimal_q(states, source):
     transitions, rewards, terminal = mdp = random_mdp(np.random.default_rng(states), states, 2)
     sources = {
@@ -168,6 +169,7 @@ class Clock(NamedTuple):
 @pytest.mark.parametrize(
     ("capacity", "oldest"), [(3, [5, 13, 21]), (12, [0, 4, 12]), (99, [0, 0, 0])]
 )
+@pytest.mark.slow_after(1)
 def test_replay_draws_from_the_buffer_as_it_stood_at_the_block_start(capacity, oldest):
     # With no discount and a tiny step, a weight counts how often its state was drawn.
     experiment = mq.Experiment(
@@ -219,6 +221,7 @@ def test_seed_three_is_the_same_alone_among_many_and_in_any_chunking(settings, m
         assert not np.allclose(run.q.weights[2], alone.q.weights, rtol=1e-3)
 
 
+@pytest.mark.slow_after(0)
 def test_log_points_and_dtype_change_no_draw():
     weights = mq.train(KEY, mq.experiment(NOISY)).q.weights
     for change in ({"log_points": 3}, {"dtype": "float64"}):
@@ -256,6 +259,7 @@ def test_an_experiment_can_be_built_from_traced_numbers():
     np.testing.assert_allclose(mapped, [error(0.1, 0.9), error(0.2, 0.5)], rtol=1e-5)
 
 
+@pytest.mark.slow_after(0)
 def test_the_dtype_holds_whatever_mode_jax_is_in():
     with jax.enable_x64(True):
         experiment = mq.experiment(CONTROL | {"steps": 40})

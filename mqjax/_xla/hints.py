@@ -22,7 +22,7 @@ _INLINE = frozenset(
     random_seed random_split random_unwrap random_wrap reduce_and reduce_max reduce_min
     reduce_or reduce_sum reduce_window_max reduce_window_sum rem remat2 reshape rev round rsqrt scan
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt
-    square squeeze stack stop_gradient sub tanh transpose unstack while xla_metadata_value xor
+    square squeeze stack stop_gradient sub tanh tile transpose unstack while xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
 

@@ -16,6 +16,7 @@ from mqjax.training.requirements import check_discount, check_steps
 _GENERAL = {"discount": 0.99, "learning_rate": 0.1, "steps": 100_000}
 _MOST_TILED = 4  # dimensions, beyond which the default is a network
 _FOR_IMAGES = "pqn"
+_OTHER_WAYS = "features", "source", "rule", "model", "data", "buffer_size", "block", "target_period"
 
 # Each of these applies if the part has a parameter of that name, and has that parameter's default.
 OF_FEATURES = "bins", "width", "tilings", "order", "hidden_units", "hidden_layers", "network"
@@ -99,7 +100,7 @@ def _preset_name(given: Settings, problem: Problem) -> str | None:
     if name := given.preset or problem.defaults.get("preset"):
         return name
     named = given.model_dump(exclude_unset=True, exclude_none=True) | dict(problem.defaults)
-    is_open = named.keys().isdisjoint({"features", "source", "rule", "model", "data"})
+    is_open = named.keys().isdisjoint(_OTHER_WAYS)
     return _FOR_IMAGES if is_open and has_image(problem.env) else None
 
 

@@ -30,7 +30,8 @@ class Notes:
             asked.model_fields_set - {"problem", "env_params", "log_points", "steps"}
         ):
             value, wanted = getattr(settings, name), getattr(asked, name)
-            is_unsaid = {"gradient_clip": 0, "eval_depth": settings.act_depth}.get(name) == wanted
+            unrecorded = {"gradient_clip": 0, "eval_episodes": 0, "eval_depth": settings.act_depth}
+            is_unsaid = unrecorded.get(name) == wanted
             changed = value != wanted and not is_unsaid
             self._idle.setdefault(name, []).append(changed)
         if asked.steps not in (None, settings.steps):

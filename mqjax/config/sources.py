@@ -28,10 +28,14 @@ def settle(values: Values, problem: Problem, data: Data | None) -> None:
     source, learned = values["source"], values["model"] == "learned"
     replay, rollouts = source == "replay", source == "rollouts"
     collects = source == "buffer" and bool(logs or not data)
-    if rollouts and values["horizon"] == 1 and "trace" not in values.asked:
-        values["trace"] = 0.0
     values.settle(rollouts, **_ROLLOUT_DEFAULTS)
-    if rollouts:  # a run is a whole number of them
+    if rollouts:
+        if "horizon" not in values.asked:  # so that a short trial run still fits one
+            fitting = values["steps"] // max(values["actors"], 1)
+            values["horizon"] = min(values["horizon"], max(fitting, 1))
+        if values["horizon"] == 1 and "trace" not in values.asked:
+            values["trace"] = 0.0
+        # A run is a whole number of rollouts.
         clock = _rollouts(values, 0.0).clock(values["steps"], values["batch_size"], None)
         values["steps"], values["log_points"] = clock.steps, min(values["log_points"], clock.stops)
 
