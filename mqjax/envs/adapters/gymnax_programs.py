@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, PyTree
 from mqjax._xla.packed import fingerprint
 from mqjax._xla.programs import Program
 from mqjax._xla.reach import snapshot
-from mqjax._xla.tracing import outside_any_trace
+from mqjax.envs.adapters.traced import narrowed
 from mqjax.envs.base import Observation, State, like
 
 # Catching warnings changes global state, and worker threads trace too.
@@ -122,7 +122,7 @@ def canonical(tree: PyTree) -> PyTree:
 
 
 def _trace(adapted: Adapted) -> Programs:
-    env, fixed = _narrowed(adapted.env), _narrowed(adapted.params)
+    env, fixed = narrowed(adapted.env), narrowed(adapted.params)
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     action = jax.ShapeDtypeStruct((), jnp.result_type(int))
     traced = jax.tree.map(_Kind.example, adapted.traced)
@@ -165,16 +165,6 @@ def _trace(adapted: Adapted) -> Programs:
     stepping = Program(step, key, start.shapes, action, traced)
     ignores_key = stepping.formulas("a key") == stepping.formulas("another")
     return Programs(start, stepping, Program(observe, start.shapes, traced), ignores_key)
-
-
-def _narrowed(holder: Any) -> Any:
-    """A copy that suits the present mode: what was made in 64-bit mode holds 64-bit tables."""
-    result = copy.copy(holder)
-    with outside_any_trace():
-        for name, value in vars(holder).items():
-            if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.number):
-                vars(result)[name] = jnp.asarray(np.asarray(value))
-    return result
 
 
 def _only_out_of_time(env: Any, state: State, params: Any) -> Bool[Array, ""]:

@@ -134,7 +134,7 @@ def layers(grid: Array) -> Int[Array, "rows columns"]:
 def _programs(task: Translation, snapshot: Hashable) -> Functions:
     """Each of the task's functions as a `Program`. A new `snapshot` has them traced anew."""
     with jax.enable_x64(False):
-        functions = task.translate(_narrowed(task.env), *task.options)
+        functions = task.translate(narrowed(task.env), *task.options)
         reset = Program(lambda key: canonical(functions.reset(key)), example_key())
 
         def step(key: PRNGKeyArray, state: State, action: Array) -> Transition:
@@ -146,15 +146,15 @@ def _programs(task: Translation, snapshot: Hashable) -> Functions:
         return Functions(reset, Program(step, example_key(), reset.shapes, action), *readers)
 
 
-def _narrowed(holder: Any) -> Any:
-    """A copy for 32-bit mode: a task or generator made in 64-bit mode holds 64-bit tables."""
+def narrowed(holder: Any) -> Any:
+    """A copy for the present mode: a task or generator made in 64-bit mode holds 64-bit tables."""
     result = copy.copy(holder)
     with outside_any_trace():
         for name, value in vars(holder).items():
             if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.number):
                 vars(result)[name] = jnp.asarray(np.asarray(value))
             elif name.endswith("generator") and hasattr(value, "__dict__"):
-                vars(result)[name] = _narrowed(value)
+                vars(result)[name] = narrowed(value)
     return result
 
 
