@@ -30,6 +30,7 @@ POLE = {"problem": "cartpole"}
     [
         ({"problem": image_task}, {"preset": "pqn", "learning_rate": 0.01, "batch_size": 32}),
         ({"problem": "Breakout-MinAtar", "steps": 2000}, {"horizon": 15, "steps": 1920}),
+        ({"problem": "pgx/2048", "preset": "lookahead"}, {"learning_rate": 12.8, "trace": 0}),
         ({"problem": with_a_preset}, {"source": "rollouts", "actors": 16, "act_depth": 3}),
         (
             POLE | {"preset": "pqn", "trace": 0, "gradient_clip": 0},

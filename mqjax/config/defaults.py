@@ -41,6 +41,7 @@ class Values(dict[str, Any]):
             ]
         else:  # a problem knows better than a preset that nobody asked for
             layers = [own, tuned, preset] if given.preset else [own, preset, tuned]
+            layers.append(dict(problem.preset_defaults.get(name or "", {})))
         chosen = dict(ChainMap({"features": features, "preset": name}, asked, *reversed(layers)))
         if name and PRESETS[name].acts_by_tree:
             chosen.setdefault("act_depth", chosen.get("depth", 1))

@@ -28,6 +28,7 @@ class Problem:
     identity: str = ""  # whatever else sets it apart from others of its environment's class
     code: Plugin | None = None
     data: Any = None  # the `Data` that it was made from
+    preset_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by preset
     assumptions: tuple[str, ...] = ()  # made in reading the user's arrays
 
     @cached_property

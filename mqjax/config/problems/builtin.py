@@ -28,13 +28,16 @@ DEFAULTS_BY_ID: dict[str, dict[str, Any]] = {
         "actors": 256,
         "horizon": 1,
         "batch_size": 256,
-        "learning_rate": 25.6,  # on the mean over the batch, so 0.1 for each pair
+        "learning_rate": 51.2,  # on the mean over the batch, so 0.2 for each pair
         "discount": 1.0,
         "epsilon_fraction": 0.0,
         "epsilon_end": 0.0,
         "steps": 10_240_000,
     },
 }
+
+# With every action learning, four times as many actors move each weight, and 25.6 is unstable.
+_DEFAULTS_BY_PRESET = {"pgx/2048": {"lookahead": {"learning_rate": 12.8}}}
 
 
 def by_id(env_id: str, parameters: dict[str, Any]) -> Problem:
@@ -44,7 +47,8 @@ def by_id(env_id: str, parameters: dict[str, Any]) -> Problem:
         return Problem(env, {"discount": 0.95, "steps": steps})
     is_adapter = isinstance(env, envs.Gymnax | envs.Jumanji | envs.Pgx)
     identity = repr((env_id, parameters)) if is_adapter else ""
-    return Problem(env, DEFAULTS_BY_ID.get(env_id, {}), identity=identity)
+    defaults, by_preset = DEFAULTS_BY_ID.get(env_id, {}), _DEFAULTS_BY_PRESET.get(env_id, {})
+    return Problem(env, defaults, identity=identity, preset_defaults=by_preset)
 
 
 def two_state() -> Problem:

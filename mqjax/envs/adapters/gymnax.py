@@ -14,14 +14,8 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla.draws import Stream, as_keys
 from mqjax._xla.tracing import outside_any_trace
-from mqjax.envs.adapters.gymnax_programs import (
-    Adapted,
-    Observed,
-    Programs,
-    Traced,
-    canonical,
-    programs,
-)
+from mqjax.envs.adapters.gymnax_programs import Adapted, Observed, Programs, Traced, programs
+from mqjax.envs.adapters.widths import canonical
 from mqjax.envs.base import Environment, Observation, State, Transition, check_interface, like
 
 Range = tuple[float, ...]

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +16,7 @@ from jaxtyping import Array, Bool, PyTree
 from mqjax._xla.packed import fingerprint
 from mqjax._xla.programs import Program
 from mqjax._xla.reach import snapshot
-from mqjax.envs.adapters.traced import narrowed
+from mqjax.envs.adapters.widths import canonical, narrowed
 from mqjax.envs.base import Observation, State, like
 
 # Catching warnings changes global state, and worker threads trace too.
@@ -109,16 +108,6 @@ def programs(adapted: Adapted, x64: bool, snapshot: Hashable) -> Programs:
             return _trace(adapted)
     except (TypeError, FutureWarning):
         return programs(adapted, False, snapshot)
-
-
-def canonical(tree: PyTree) -> PyTree:
-    """Strongly typed arrays, with the floats of the mode that JAX is in."""
-
-    def convert(leaf: Any) -> Array:
-        leaf = jnp.asarray(leaf)
-        return leaf.astype(jnp.result_type(float) if eqx.is_inexact_array(leaf) else leaf.dtype)
-
-    return jax.tree.map(convert, tree)
 
 
 def _trace(adapted: Adapted) -> Programs:

@@ -18,7 +18,7 @@ from mqjax._xla.draws import Stream, as_keys
 from mqjax._xla.programs import Program
 from mqjax._xla.reach import snapshot
 from mqjax._xla.tracing import outside_any_trace
-from mqjax.envs.adapters.gymnax_programs import canonical
+from mqjax.envs.adapters.widths import canonical, narrowed
 from mqjax.envs.base import Observation, State, Transition, like
 
 _CODE = type, FunctionType, ModuleType, type(jax.jit(abs))
@@ -144,18 +144,6 @@ def _programs(task: Translation, snapshot: Hashable) -> Functions:
         action = jax.ShapeDtypeStruct((), jnp.int32)
         readers = (function and Program(function, reset.shapes) for function in functions[2:])
         return Functions(reset, Program(step, example_key(), reset.shapes, action), *readers)
-
-
-def narrowed(holder: Any) -> Any:
-    """A copy for the present mode: a task or generator made in 64-bit mode holds 64-bit tables."""
-    result = copy.copy(holder)
-    with outside_any_trace():
-        for name, value in vars(holder).items():
-            if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.number):
-                vars(result)[name] = jnp.asarray(np.asarray(value))
-            elif name.endswith("generator") and hasattr(value, "__dict__"):
-                vars(result)[name] = narrowed(value)
-    return result
 
 
 @lru_cache(256)
