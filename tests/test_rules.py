@@ -177,7 +177,7 @@ def test_every_rule_learns_from_every_source(source, tmp_path):
     results = mq.sweep(
         settings | {"epsilon_end": 1, "steps": 40_000, "learning_rate": 0.05, "seeds": 1}
     )
-    errors = mq.summarize(results).set_index("rule")["final"]
+    errors = mq.summarize(results, "q_error").set_index("rule")["final"]
     assert errors.drop("coupled").max() < 1e-3
     # Coupled Q-learning bootstraps from u = Cw, a sixth of w here, and so falls short of q*.
     assert 0.05 < errors["coupled"] < 0.3

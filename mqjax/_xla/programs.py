@@ -1,6 +1,7 @@
 """Other people's JAX code, read as a jaxpr: to speed it up, and to prove things about it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -10,11 +11,14 @@ from jax.extend import core
 from jaxtyping import Array, PyTree
 
 from mqjax._xla import backend, traces
-from mqjax._xla.jaxprs import interpret, unchanged
+from mqjax._xla.jaxprs import equations, interpret, unchanged
 from mqjax._xla.trigonometry import sincos, within_a_turn
 
 # Up to here, selecting over a whole array beats a scatter, which also splits the kernel.
 _FEW_ELEMENTS = 1024
+# But XLA repeats the selects of a long chain in each one's consumers. With its 52 scatters as
+# selects, a step of Asterix takes 50 times as long.
+_FEW_SCATTERS = 32
 _NARROW = jnp.bool_, jnp.int8, jnp.uint8
 _REARRANGING = "reshape", "transpose", "squeeze", "slice", "stop_gradient"
 
@@ -29,7 +33,9 @@ class Program:
 
     def _run(self, *arguments: PyTree) -> PyTree:
         inputs = jax.tree.map(_converted, arguments, self._examples)
-        results = interpret(self._jaxpr, jax.tree.leaves(inputs), _compute)
+        scatters = sum(x.primitive.name == "scatter" for x in equations(self._jaxpr.jaxpr))
+        compute = partial(_compute, by_selects=scatters <= _FEW_SCATTERS)
+        results = interpret(self._jaxpr, jax.tree.leaves(inputs), compute)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def widened_from(self) -> Any:
@@ -83,14 +89,14 @@ def _with_window(array: Array, place: Array, window: Array, axes: Any) -> Array:
     return jnp.where(inside, window, array)
 
 
-def _compute(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def _compute(equation: core.JaxprEqn, operands: list[Any], by_selects: bool) -> Sequence[Any]:
     """One operation, in a form that XLA vectorises if there is one."""
     if not backend.IS_TUNED:
         return unchanged(equation, operands)
     primitive = equation.primitive
     if primitive.name in ("sin", "cos"):
         return [sincos(within_a_turn(jnp.asarray(operands[0])))[primitive.name == "cos"]]
-    if primitive.name == "scatter" and _sets_one_window(equation):
+    if by_selects and primitive.name == "scatter" and _sets_one_window(equation):
         array, place, window = map(jnp.asarray, operands)
         return [_with_window(array, place, window, equation.params["dimension_numbers"])]
     return unchanged(equation, operands)

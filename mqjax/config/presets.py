@@ -30,5 +30,7 @@ _TREE = {"learn_from": "all", "sampling": "common"}
 PRESETS = {
     "dqn": Preset({"source": "replay", "rule": "target-network", "store": "transitions"}, {}),
     "pqn": Preset(_PQN_PLAY, _PQN_NETWORK),
-    "lookahead": Preset(_PQN_PLAY | _TREE, _PQN_NETWORK, features=None, acts_by_tree=True),
+    "lookahead": Preset(
+        _PQN_PLAY | _TREE, _PQN_NETWORK | {"learning_rate": 0.001}, features=None, acts_by_tree=True
+    ),
 }
