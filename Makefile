@@ -23,7 +23,6 @@ lint: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/compare.py $(if $(REJAX_PYTHON),--rejax $(VENV)-rejax/bin/python)
-	$(BIN)/python benchmarks/scale.py
 
 # rejax needs Python 3.12 and an older gymnax: make benchmark REJAX_PYTHON=python3.12
 benchmark: $(if $(REJAX_PYTHON),$(VENV)-rejax/.installed)

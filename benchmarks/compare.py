@@ -9,9 +9,11 @@ import sys
 from typing import NamedTuple
 
 import dqn
+import in_a_loop
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scale
 import timing
 from peers import lanes_jax, plain_jax, scalar_numba
 from peers.tasks import DISCOUNT, TASKS, sample_inputs
@@ -126,7 +128,7 @@ def rounded(seconds):
 
 
 def main():
-    known = ROWS | GPU_ROWS | DQN_ROWS
+    known = ROWS | GPU_ROWS | DQN_ROWS | in_a_loop.ROWS | scale.ROWS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=15)
@@ -135,21 +137,34 @@ def main():
         "--rejax", metavar="PYTHON", help="of an environment with rejax, for D rows"
     )
     options = parser.parse_args()
-    names = options.rows or [*ROWS, *(DQN_ROWS if options.rejax else ())]
+    names = options.rows or [
+        *ROWS,
+        *in_a_loop.ROWS,
+        *scale.ROWS,
+        *(DQN_ROWS if options.rejax else ()),
+    ]
     if unknown := set(names) - known.keys():
         parser.error(f"no row named {', '.join(unknown)}; use {', '.join(known)}")
     if DQN_ROWS.keys() & names and not options.rejax:
         parser.error("D rows need --rejax; `make benchmark REJAX_PYTHON=python3.12` sets that up")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}", file=sys.stderr)
 
-    timing.heading("Row", "Work", "Unit", "mqjax", *options.peers)
-    for name, row in ((name, known[name]) for name in names if name not in DQN_ROWS):
+    if paper_names := [name for name in names if name in ROWS | GPU_ROWS]:
+        timing.heading("Row", "Work", "Unit", "mqjax", *options.peers)
+    for name, row in ((name, known[name]) for name in paper_names):
         if row.roots:
             check_targets(calls := target_calls(row, options.peers))
         else:
             check_training(row, options.peers, calls := training_calls(row, options.peers))
         times, unit = timing.best_times(calls, options.rounds), "leaf" if row.roots else "update"
         timing.row(name, row, f"ns/{unit}", *cells(times, row.units, options.peers))
+
+    for kind in in_a_loop, scale:
+        if rows := {name: kind.ROWS[name] for name in names if name in kind.ROWS}:
+            print()
+            timing.heading(*kind.HEADING)
+        for name, row in rows.items():
+            timing.row(name, row, *kind.cells(row, options.rounds))
 
     if dqn_names := [name for name in names if name in DQN_ROWS]:
         print()

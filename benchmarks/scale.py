@@ -1,10 +1,9 @@
-"""Time training from rollouts beside plain JAX: python benchmarks/scale.py [ROW ...]
+"""The P and N rows of compare.py: training from rollouts, beside plain JAX.
 
 Each side trains one seed on each core, and compilation is left out. The peers are scripts, so
 each of their seeds is a process that is kept to its core, which needs Linux.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -14,11 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import timing
 
 import mqjax as mq
 
-CORES = sorted(os.sched_getaffinity(0))
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 PQN_STEPS, BOARD_SECONDS = 40 * 4096, 6
 TREE = {"depth": 2, "act_depth": 2, "learn_from": "all", "sampling": "common"}
 
@@ -28,6 +26,9 @@ class Row(NamedTuple):
     settings: dict
     peer: list[str]
     leaves_over_peers: int = 1
+
+    def __str__(self):
+        return self.work
 
 
 def pqn(game, depth=0):
@@ -50,6 +51,7 @@ ROWS = {
         leaves_over_peers=2,
     ),
 }
+HEADING = "Row", "Work", "mqjax, µs a step on one core", "plain"
 
 
 def ours(row):
@@ -78,16 +80,7 @@ def theirs(row):
     return sum(each) / len(each)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    timing.heading("Row", "Work", "mqjax, µs a step on one core", "plain JAX")
-    for name in parser.parse_args().rows or ROWS:
-        mine, peer = ours(ROWS[name]), theirs(ROWS[name])
-        timing.row(
-            name, ROWS[name].work, f"{1e6 * mine:.1f}", f"{1e6 * peer:.1f} ({peer / mine:.2f}×)"
-        )
-
-
-if __name__ == "__main__":
-    main()
+def cells(row, rounds):
+    """A call takes seconds, so there is one round."""
+    mine, peer = ours(row), theirs(row)
+    return f"{1e6 * mine:.1f}", f"{1e6 * peer:.1f} ({peer / mine:.2f}×)"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mqjax import envs, exact, features, models, plots, rules, sources
+    from mqjax.comparisons.stages import plan, sweep
     from mqjax.config.build import experiment
     from mqjax.config.problems import Problem
     from mqjax.config.settings import read_settings
@@ -18,10 +19,8 @@ if TYPE_CHECKING:
     from mqjax.q.files import load_q, save_q
     from mqjax.q.linear import LinearQ
     from mqjax.q.network import NetworkQ
-    from mqjax.reports import compare, summarize
+    from mqjax.reports import compare, compare_arms, summarize
     from mqjax.rules import Decaying, QLearning
-    from mqjax.sweeps.planning import plan
-    from mqjax.sweeps.run import sweep
     from mqjax.sweeps.store import load, load_weights
     from mqjax.training.experiment import Experiment
     from mqjax.training.runner import Run, train
@@ -41,6 +40,7 @@ __all__ = [
     "build_targets",
     "check_env",
     "compare",
+    "compare_arms",
     "envs",
     "evaluate",
     "exact",
@@ -77,17 +77,18 @@ _HOMES = {
     "build_targets": "lookahead.targets",
     "check_env": "envs",
     "compare": "reports",
+    "compare_arms": "reports",
     "evaluate": "lookahead.acting",
     "experiment": "config.build",
     "load": "sweeps.store",
     "load_q": "q.files",
     "load_weights": "sweeps.store",
-    "plan": "sweeps.planning",
+    "plan": "comparisons.stages",
     "read_settings": "config.settings",
     "rollout": "lookahead.acting",
     "save_q": "q.files",
     "summarize": "reports",
-    "sweep": "sweeps.run",
+    "sweep": "comparisons.stages",
     "train": "training.runner",
 }
 

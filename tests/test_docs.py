@@ -35,11 +35,11 @@ def run_command(arguments, monkeypatch):
     """Sweeps are cut to one short run of each variant. The others here have tests of their own."""
     options = parser().parse_args(arguments)
     if options.command == "reproduce":
-        assert set(options.names) <= {*papers.SWEEPS, *studies.STUDIES}
+        assert set(options.names) <= {*papers.SWEEPS, *studies.names()}
     elif "--slurm" not in arguments:
         with monkeypatch.context() as patch:
-            product, short = grid._product, {"steps": 500, "seeds": 2}
-            patch.setattr(grid, "_product", lambda values: [next(product(values)) | short])
+            product, short = grid.product, {"steps": 500, "seeds": 2}
+            patch.setattr(grid, "product", lambda values: [next(product(values)) | short])
             patch.setattr(Figure, "savefig", lambda figure, *_, **__: None)  # test_cli draws them
             assert main(arguments) == 0
 

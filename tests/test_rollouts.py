@@ -55,8 +55,8 @@ def by_hand(rollouts, horizon, depth, act_depth, learn_from, trace=0.0, n_step=1
         change = np.zeros_like(q)
         for t, (here, action, *_) in enumerate(path):
             errors = np.where(LEGAL[here] & learns_all, values[here] - q[here], 0)
-            first_step = REWARDS[here, action] + DISCOUNT * path[t][2]
-            errors[action] += returned(t, n_step) - (first_step if learns_all else q[here, action])
+            if trace or n_step > 1 or not learns_all:
+                errors[action] = returned(t, n_step) - q[here, action]
             change[here] += errors
         q += 0.5 * change / horizon
     return q
@@ -128,6 +128,38 @@ def test_acting_on_a_trees_lucky_draws_biases_no_target():
     parts |= {"rule": mq.QLearning(mq.Decaying(0.1)), "act_depth": 1, "learn_from": "all"}
     q = mq.train(KEY, mq.Experiment(env=env, discount=0, steps=50_000, **parts)).q
     np.testing.assert_allclose(q(0), [0.4, 0.5], atol=0.03)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.slow_after(1)
+def test_the_taken_actions_target_is_its_return_on_average_in_a_random_problem(depth):
+    """With one action, learning from all must do as learning from the one taken, a level deeper."""
+    moves = np.random.default_rng(1).dirichlet(np.ones(4), (4, 1))
+    env = mq.envs.FiniteMDP(moves, np.zeros((4, 1)), start=np.eye(4)[0])
+    q, step = np.array([4.0, -3, 0, 2]), DISCOUNT * moves[:, 0]
+    parts = {"q": mq.LinearQ(Tabular(4), q[None]), "lookahead": mq.Lookahead(depth), "env": env}
+    parts |= {"source": Rollouts(2**15, 2, 0.0, trace=0.8), "steps": 2**16, "batch_size": 2**16}
+    rule = mq.QLearning(1)
+    run = mq.train(KEY, mq.Experiment(rule=rule, learn_from="all", discount=DISCOUNT, **parts))
+
+    one_step = step @ np.linalg.matrix_power(step, depth) @ q
+    first = (0.2 * one_step + 0.8 * step @ one_step - q) * np.eye(4)[0]
+    second = (one_step - q) * moves[0, 0]
+    np.testing.assert_allclose(run.q.weights[0], q + (first + second) / 2, atol=0.02)
+
+
+@pytest.mark.slow_after(0)
+def test_resets_on_demand_give_the_episodes_of_resets_on_every_step(monkeypatch):
+    """A sliding puzzle is scrambled in a loop. At a limit of 3, all 64 actors end at once."""
+    settings = {"problem": "jumanji/SlidingTilePuzzle-v0", "features": "tuples", "steps": 64 * 8}
+    settings |= {"env_params": {"grid_size": 2, "num_random_moves": 3, "observation": "puzzle"}}
+    settings |= {"source": "rollouts", "actors": 64, "horizon": 4, "bins": 4, "time_limit": 3}
+    on_demand = mq.train(KEY, mq.experiment(settings))
+    monkeypatch.setattr("mqjax._xla.layout.restarts_on_demand", lambda *_: False)
+    always = jax.jit(lambda key: mq.train(key, mq.experiment(settings)))(KEY)
+    assert on_demand.metrics["episodes"].sum() > 128
+    chex.assert_trees_all_close(on_demand.q.weights, always.q.weights, atol=1e-5)
 
 
 def pqn_network(weights, seen):

@@ -38,6 +38,18 @@ def test_an_array_of_at_most_max_jobs_finishes_the_sweep(cluster, tmp_path):
     )
 
 
+@pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.slow
+def test_a_comparison_measures_tunes_and_trains_in_jobs(cluster, tmp_path):
+    settings = {"problem": "bias", "learning_rate": [1e-5, 0.1], "tune": "learning_rate"}
+    settings |= {"budget_seconds": 0.02, "name": "only", "seeds": 2}
+    with sweeping(settings, tmp_path, "--slurm", f"--slurm-option=cluster={cluster}") as process:
+        assert ending(process)[0] == 0
+    assert list(tmp_path.glob("tuning/slurm/*_submitted.pkl"))
+    assert len(list(tmp_path.glob("slurm/*_submitted.pkl"))) == 3  # the pace, and two seeds
+    assert set(mq.load(tmp_path)["name"]) == {"only"} and not mq.plan(settings, tmp_path).tasks
+
+
 LONG = {"problem": "bias", "depth": 3, "steps": 30_000_000, "seeds": 1}
 
 

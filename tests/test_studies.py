@@ -1,30 +1,34 @@
 import matplotlib.image
+import pandas as pd
 import pytest
 
 import mqjax as mq
 from mqjax.cli import main
+from mqjax.comparisons.arms import read as read_arms
 from mqjax.reproduce import studies
 
 
-@pytest.mark.parametrize("name", studies.STUDIES)
+@pytest.mark.parametrize("name", sorted(studies.names(), key=lambda name: name == "payoff"))
+@pytest.mark.slow_after(2)
 def test_every_arm_is_a_run_of_its_own(name):
-    for one in studies.STUDIES[name]:
-        settings = one.settings | {"variants": one.arms, "learning_rate": one.rates, "seeds": 1}
-        assert mq.plan(settings).runs == len(one.arms) * len(one.rates)
+    for one in studies.comparisons(name):
+        problems = one.settings["problem"]
+        arms = len(one.settings["variants"]) * (len(problems) if type(problems) is list else 1)
+        assert len(mq.plan(one.settings).grid.configs) == arms
 
 
-@pytest.mark.slow_after(0)
-def test_step_sizes_are_chosen_on_other_seeds(tmp_path, monkeypatch, capsys):
-    """Steps of 1e-4 get nowhere, and at depth 1 any larger ones diverge sooner."""
-    arms = [{"depth": 1}, {"depth": 4}]
-    one = studies.Comparison("w → 2w", {"problem": "two-state"}, arms, [1e-4, 0.1], "q_error")
-    monkeypatch.setitem(studies.STUDIES, "double", [one])
-    assert main(["reproduce", "double", "--out", str(tmp_path)]) == 0
-    results, trials = mq.load(tmp_path / "double"), mq.load(tmp_path / "double" / "tuning")
-    assert results.groupby("depth")["learning_rate"].unique().explode().to_dict() == {
-        1: 1e-4,
-        4: 0.1,
-    }
-    assert results["seed"].nunique() == 10 and not set(results["seed"]) & set(trials["seed"])
-    assert "learning_rate" in capsys.readouterr().out
-    assert matplotlib.image.imread(tmp_path / "double.png").std() > 0
+def test_the_arms_of_payoff_are_tuned_alike():
+    for one in studies.comparisons("payoff"):
+        arms = read_arms(one.settings)
+        assert len({len(arm.candidates) for arm in arms}) == 1 and one.settings["seeds"] >= 4
+
+
+@pytest.mark.parametrize(("name", "problems"), [("double", 2), ("payoff", 6)])
+@pytest.mark.slow
+def test_the_short_form_reports_on_every_arm(name, problems, tmp_path, capsys):
+    assert main(["reproduce", name, "--short", "--out", str(tmp_path)]) == 0
+    table, files = pd.read_csv(tmp_path / f"{name}.csv"), sorted((tmp_path / name).glob("*.toml"))
+    names = [arm["name"] for file in files for arm in mq.read_settings(file)["variants"]]
+    assert table["name"].tolist() == names and table["problem_id"].nunique() == problems
+    assert table["final"].notna().all() and "time to reach" in capsys.readouterr().out
+    assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0

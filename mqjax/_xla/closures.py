@@ -1,6 +1,6 @@
 """Plain functions as arguments of compiled code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +11,34 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
-from mqjax._xla.packed import fingerprint
+from mqjax._xla import reach
+from mqjax._xla.packed import Packed, fingerprint
+
+
+def as_argument(function: Callable[[PyTree], Any], example: Callable[[], PyTree]) -> Any:
+    """`function` as it stands now, in a form by which `jit` finds what it compiled before."""
+    packed = Packed.of(function)
+    if packed.arrays and (snapshot := reach.apart_from_leaves(function)) is not None:
+        return Parameterised(packed.arrays, _Code(snapshot, packed.rest))
+    return Captured(function, example())
+
+
+@dataclass(frozen=True)
+class _Code:
+    snapshot: Hashable
+    rest: tuple[Any, ...] = field(compare=False)  # of `Packed`; it may hold a new lambda each time
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Parameterised:
+    """A pytree, such as a network, that reads no arrays but its leaves. It needs no tracing."""
+
+    arrays: list[Any]
+    code: _Code = field(metadata={"static": True})
+
+    def __call__(self, argument: PyTree) -> Any:
+        return Packed(self.arrays, self.code.rest).unpacked()(argument)
 
 
 @dataclass(frozen=True)

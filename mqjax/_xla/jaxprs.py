@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -16,8 +17,9 @@ def interpret(
     arguments: Sequence[Any],
     apply: Apply,
     constant: Callable[[Any], Any] = lambda value: value,
+    keeps_derivatives: bool = False,
 ) -> list[Any]:
-    """Calls are followed inwards, which drops custom derivatives. Loops and branches are not."""
+    """Calls are followed inwards, which by default drops custom derivatives. Loops are not."""
     jaxpr = closed.jaxpr
     known = dict(zip(jaxpr.invars, arguments, strict=True))
     known.update(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
@@ -29,11 +31,27 @@ def interpret(
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
         inner = equation.params.get("jaxpr" if equation.primitive.name == "jit" else "call_jaxpr")
-        results = (
-            interpret(inner, operands, apply, constant) if inner else apply(equation, operands)
-        )
+        if inner and keeps_derivatives and equation.primitive.name != "jit":
+            results = _by_itself(jaxpr, equation, known)
+        elif inner:
+            results = interpret(inner, operands, apply, constant, keeps_derivatives)
+        else:
+            results = apply(equation, operands)
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _by_itself(jaxpr: core.Jaxpr, equation: core.JaxprEqn, known: dict[Any, Any]) -> Any:
+    inputs = list(dict.fromkeys(x for x in equation.invars if not isinstance(x, core.Literal)))
+    alone = jaxpr.replace(constvars=[], invars=inputs, outvars=equation.outvars, eqns=[equation])
+    return jax.core.eval_jaxpr(alone, (), *map(known.get, inputs))
+
+
+def rewritten(apply: Apply, function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with `apply` for each of its operations."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = interpret(closed, jax.tree.leaves(arguments), apply, keeps_derivatives=True)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mqjax._xla import backend, devices
 
-_VECTOR = 16  # float32 lanes in the widest CPU registers
+VECTOR = 16  # float32 lanes in the widest CPU registers
 _CPU_LANES = 64  # runs in one call; more spill out of the cache
 _CPU_LEAVES = 8192  # leaves in flight that a core's second cache holds
 _CPU_CHUNK_LEAVES = 1024  # and its first
@@ -37,7 +37,7 @@ def for_runs(
 
 def grows_ahead(lanes: int) -> bool:
     """Whether a block's trees should grow at once: yes, if one step's cannot fill the hardware."""
-    return lanes < _VECTOR or not backend.on_cpu()
+    return lanes < VECTOR or not backend.on_cpu()
 
 
 def grows_in_a_loop(roots: int, operations: int, numbers: int) -> bool:
@@ -45,7 +45,12 @@ def grows_in_a_loop(roots: int, operations: int, numbers: int) -> bool:
 
     That copies the `numbers` of every state twice more, which only a long step hides.
     """
-    return backend.on_cpu() and roots >= _VECTOR and operations >= max(_LONG_STEP, 100 * numbers)
+    return backend.on_cpu() and roots >= VECTOR and operations >= max(_LONG_STEP, 100 * numbers)
+
+
+def restarts_on_demand(actors: int, is_costly: bool) -> bool:
+    """Whether to reset just the actors whose episodes have ended, in place of all on every step."""
+    return backend.on_cpu() and is_costly and actors >= 4 * VECTOR
 
 
 def for_roots(
@@ -55,11 +60,11 @@ def for_roots(
     if not backend.on_cpu():
         max_leaves = _max_leaves(numbers())
         return 1, Layout(_even(roots, max_leaves // leaves), max_leaves)
-    work = roots * evaluations * (_VECTOR if wide else 1)
+    work = roots * evaluations * (VECTOR if wide else 1)
     worth = min(roots, work // _WORTH_A_THREAD)
     shares = min(len(devices.slots()), worth) if worth > 1 else 1
     if wide:
-        most, max_leaves = min(_VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
+        most, max_leaves = min(VECTOR, _CPU_CHUNK_LEAVES // leaves), _CPU_CHUNK_LEAVES
     else:  # small trees fill the first cache; deep ones still want a few vectors of roots
         most = max(_CPU_CHUNK_LEAVES // leaves, min(_CPU_LANES, _CPU_LEAVES // leaves))
         max_leaves = _CPU_LEAVES
@@ -91,8 +96,8 @@ def _even(items: int, most: int) -> int:
 
 def _vectorised(items: int, most: int, leaves: int) -> int:
     """Even groups of whole vectors; or of one item, if few fit and its leaves can fill a vector."""
-    most = most - most % _VECTOR if most >= _VECTOR else 1 << max(most, 1).bit_length() - 1
+    most = most - most % VECTOR if most >= VECTOR else 1 << max(most, 1).bit_length() - 1
     lanes = _even(items, most)
-    if lanes >= _VECTOR:
-        return _VECTOR * math.ceil(lanes / _VECTOR)
-    return 1 if leaves >= 2 * _VECTOR else 1 << (lanes - 1).bit_length()
+    if lanes >= VECTOR:
+        return VECTOR * math.ceil(lanes / VECTOR)
+    return 1 if leaves >= 2 * VECTOR else 1 << (lanes - 1).bit_length()

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, Float
 
-from mqjax._xla import jaxprs
+from mqjax._xla import convolutions, jaxprs
 from mqjax._xla.arrays import total
 from mqjax._xla.backend import is_tuned_for_cpu
 from mqjax._xla.hints import separately
@@ -53,7 +53,7 @@ def _apply(
             large = partial(_by_library, equation)
             transposes[id(result)] = partial(large, right, left, right_axis, left_axis)
             return [large(left, right, left_axis, right_axis)]
-    return jaxprs.unchanged(equation, operands)
+    return convolutions.apply(equation, operands)
 
 
 def _by_library(

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
-from mqjax._xla import backend, traces
+from mqjax._xla import backend, threefry, traces
 from mqjax._xla.jaxprs import equations, interpret, unchanged
 from mqjax._xla.trigonometry import sincos, within_a_turn
 
@@ -99,4 +99,4 @@ def _compute(equation: core.JaxprEqn, operands: list[Any], by_selects: bool) -> 
     if by_selects and primitive.name == "scatter" and _sets_one_window(equation):
         array, place, window = map(jnp.asarray, operands)
         return [_with_window(array, place, window, equation.params["dimension_numbers"])]
-    return unchanged(equation, operands)
+    return threefry.apply(equation, operands)

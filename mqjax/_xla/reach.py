@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -32,7 +32,10 @@ _LIBRARIES = frozenset(
 # Code that mentions one of these may read what no list of values shows.
 _UNSEEN = frozenset({"eval", "fromfile", "genfromtxt", "globals", "load", "loadtxt", "open"})
 _PLAIN = type(None), bool, int, float, complex, str, bytes, range, np.dtype
-_JITTED = type(jax.jit(abs))
+_CODE = (
+    *(FunctionType, BuiltinFunctionType, CodeType, ModuleType, type),
+    *(type(jax.jit(abs)), jax.custom_jvp, jax.custom_vjp, jax.tree_util.PyTreeDef),
+)
 _MOST_VALUES = 2000  # beyond which tracing is as quick
 
 _last_contents: dict[int, Hashable] = {}  # of the NumPy arrays that code has reached, by their id
@@ -60,31 +63,69 @@ def _known_to_be_built_in(structure: Any) -> list[bool]:
     return []
 
 
+def apart_from_leaves(tree: Any) -> Hashable | None:
+    """A snapshot that leaves out nothing but the values of the arrays among the leaves.
+
+    It is None if that cannot be had, or if the code reaches other arrays.
+    """
+    leaves = set(map(id, jax.tree.leaves(tree)))
+    reached = _reached((tree,))
+    if reached is None or not leaves.issuperset(map(id, reached.arrays)):
+        return None
+    return tuple(reached.marks)
+
+
 def _walked(parts: tuple[Any, ...], leaves: set[int]) -> Hashable:
-    pending, found = list(parts), list[Any]()
+    if (reached := _reached(parts)) is None:
+        return object()
+    if not reached.has_users_code:
+        return ()
+    arrays = ((x.dtype, x.shape if id(x) in leaves else _contents(x)) for x in reached.arrays)
+    return *reached.marks, *arrays
+
+
+class _Reached(NamedTuple):
+    marks: list[Hashable]  # which stand for all values but the arrays
+    arrays: list[Any]
+    has_users_code: bool
+
+
+def _reached(parts: tuple[Any, ...]) -> _Reached | None:
+    """None if they cannot be listed."""
+    pending, marks, arrays = list(parts), list[Hashable](), []
     visited: dict[int, tuple[int, Any]] = {}  # holding each value keeps its id from being reused
     has_users_code = False
     while pending:
-        value = pending.pop()
-        if isinstance(value, _PLAIN):
-            found += type(value), value
+        kind = _kind_of(type(value := pending.pop()))
+        if kind is _PLAIN:
+            marks += type(value), value
         elif id(value) in visited:
-            found.append(visited[id(value)][0])
-        elif len(visited) > _MOST_VALUES or _is_opaque(value):
-            return object()
+            marks.append(visited[id(value)][0])
+        elif len(visited) > _MOST_VALUES or (kind is _CODE and _is_opaque(value)):
+            return None
         else:
-            visited[id(value)], is_users = (len(visited), value), _is_users(value)
-            mark, contents = _opened(value, is_users)
-            found += mark, len(contents)
+            is_users = kind is _CODE and _is_users(value)
+            visited[id(value)] = len(visited), value
+            if kind is _CODE:
+                mark, contents = _opened(value, is_users)
+            elif kind is dict:
+                mark, contents = dict, [type(value), *value, *value.values()]
+            elif kind is ARRAYS:
+                mark, contents = ARRAYS, []
+                arrays.append(value)
+            else:
+                mark, contents = None, [type(value), *gc.get_referents(value)]
+            marks += mark, len(contents)
             pending += contents
             has_users_code |= is_users
-    if not has_users_code:
-        return ()
+    return _Reached(marks, arrays, has_users_code)
 
-    def of_array(array: Any) -> Hashable:
-        return array.dtype, array.shape if id(array) in leaves else _contents(array)
 
-    return tuple(of_array(x) if isinstance(x, ARRAYS) else x for x in found)
+@lru_cache(1024)  # since `isinstance` is slow for arrays and for equinox's modules
+def _kind_of(own: type) -> Any:
+    if issubclass(own, jax.core.Tracer):
+        return ARRAYS
+    return next((kind for kind in (_PLAIN, _CODE, dict, ARRAYS) if issubclass(own, kind)), None)
 
 
 def remembered(function: Callable[..., T], *parts: Any) -> T | None:
@@ -138,19 +179,17 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _opened(value: Any, is_users: bool) -> tuple[Any, list[Any]]:
-    """What stands for a value in a snapshot, and the values that it leads to."""
+    """What stands for a piece of code in a snapshot, and the values that it leads to."""
     if isinstance(value, FunctionType):
         own = [value.__closure__, value.__defaults__, value.__kwdefaults__]
         return value.__code__, [*own, *_globals_of(value)] if is_users else own[:1]
     if isinstance(value, type):
         return value, [*value.__bases__, *_members_of(value)] if is_users else []
-    if isinstance(value, dict):
-        return dict, [type(value), *value, *value.values()]
+    if isinstance(value, jax.custom_jvp | jax.custom_vjp):  # which copy their function's `__dict__`
+        return type(value), [value.nondiff_argnums, *filter(callable, vars(value).values())]
     if isinstance(value, jax.tree_util.PyTreeDef):
         return None, [value.node_data(), *value.children()]
-    if isinstance(value, (*ARRAYS, CodeType, ModuleType, BuiltinFunctionType, _JITTED)):
-        return value, []
-    return None, [type(value), *gc.get_referents(value)]
+    return value, []
 
 
 def _members_of(kind: type) -> Iterator[Any]:

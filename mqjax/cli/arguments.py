@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mqjax._util.spelling import choice
-from mqjax.config.settings import CHOICES, Seeds, Settings, is_mdp_file
+from mqjax.config.settings import CHOICES, OfArm, Settings, WholeSweep, is_mdp_file
 from mqjax.reproduce import papers, studies
 
 
@@ -66,7 +66,8 @@ def parser() -> argparse.ArgumentParser:
     )
     _add_report_flags(sweep)
     about_axes = "Commas make an axis, as in --depth 1,2,4, and so does repeating a flag."
-    _add_settings(sweep.add_argument_group("settings", about_axes))
+    _add_settings(sweep.add_argument_group("settings", about_axes), Settings)
+    _add_settings(sweep.add_argument_group("seeds and comparisons"), WholeSweep, OfArm)
     cluster = sweep.add_argument_group("Slurm")
     cluster.add_argument(
         "--slurm", action="store_true", help="train in an array job, and wait for it"
@@ -109,13 +110,16 @@ def parser() -> argparse.ArgumentParser:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"{', '.join(papers.SWEEPS)} (all of those by default); {', '.join(studies.STUDIES)}",
+        help=f"{', '.join(papers.SWEEPS)} (all of those by default); {', '.join(studies.names())}",
     )
     reproduce.add_argument(
         "--out", required=True, metavar="DIR", help="for DIR/NAME and DIR/NAME.png"
     )
     reproduce.add_argument(
-        "--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole, 10 in a study)"
+        "--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole; a study's own)"
+    )
+    reproduce.add_argument(
+        "--short", action="store_true", help="a study at a small share of its size, to try it"
     )
 
     analyze = command("analyze", "say whether a finite problem converges, and to what")
@@ -155,13 +159,16 @@ def _add_report_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--rows-csv", metavar="FILE", help="write every logged step of every run")
 
 
-def _add_settings(group: Any) -> None:
-    for name, field in (Settings.model_fields | Seeds.model_fields).items():
+def _add_settings(group: Any, *models: Any) -> None:
+    fields = {name: field for model in models for name, field in model.model_fields.items()}
+    fields.pop("metric", None)  # which is a flag of every report
+    for name, field in fields.items():
         about = str(field.description) + (
             f": {', '.join(CHOICES[name])}" if name in CHOICES else ""
         )
-        about += "" if field.is_required() or field.default is None else f" ({field.default})"
-        flag, kind = f"--{name.replace('_', '-')}", str if name in Seeds.model_fields else _axis
+        about += "" if field.is_required() or field.default in (None, ()) else f" ({field.default})"
+        is_list = name in (*Settings.model_fields, "tune", "tune_on")
+        flag, kind = f"--{name.replace('_', '-')}", _axis if is_list else str
         if name == "env_params":  # its commas belong to the table
             group.add_argument(
                 flag, action="append", metavar="X", help=f"{about}; repeat for an axis"

@@ -12,6 +12,8 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     safe = {name: table[name].str.replace(r"^(?=[=+\-@\t\r])", "./", regex=True) for name in names}
     if "ranges" in table:  # and "-1:1" too
         safe["ranges"] = " " + table["ranges"]
+    for name in table.columns.intersection(["name", "baseline_name"]):
+        safe[name] = table[name].str.replace(r"^(?=[=+\-@\t\r])", " ", regex=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     table.assign(**safe).to_csv(path, index=False)
     print(f"Table: {path}")

@@ -16,11 +16,11 @@ _HEADINGS = {"final": "final", "run_mean": "over the run"}
 _MOST_COLUMNS = 4  # of settings; more would not fit a terminal, and so share one
 
 
-def summary(table: pd.DataFrame, also: Iterable[str] = ()) -> None:
-    """Two tables for each problem, with the settings that vary and those in `also`."""
+def summary(table: pd.DataFrame) -> None:
+    """Two tables for each problem, with the settings that vary."""
     for section in reports.by_problem(table):
         problem, metric, configs, fixed = section
-        shown = list(dict.fromkeys([*reports.varied_settings(configs), *also]))
+        shown = reports.varied_settings(configs)
         for name, heading in _HEADINGS.items():
             title = f"{problem}: {metric}, {heading}, with 95% intervals over seeds"
             is_ranked = name == "final" and metric in reports.YARDSTICKS
@@ -56,6 +56,55 @@ def differences(table: pd.DataFrame, summary: pd.DataFrame) -> None:
             ]
             named = _in_words(base, varied)
             _print(f"{problem}: {metric}, difference from {named}, paired by seed", rows)
+
+
+def arms(table: pd.DataFrame) -> None:
+    """Two tables for each problem: what each arm earned, and what it spent."""
+    for problem, metric, configs, _ in reports.by_problem(table):
+        lists = configs.reindex(columns=["tuned", "at_edge"]).astype(object).fillna("")
+        rows = configs.assign(**lists).to_dict("records")
+        baseline, seeds = " or ".join(configs["baseline_name"].unique()), int(configs["seeds"].max())
+        _print(
+            f"{problem}: {metric}, with 95% intervals over {units.counted(seeds, 'seed')}; "
+            f"differences from {baseline} are paired by seed",
+            list(map(_earned, rows)),
+        )
+        _print(
+            f"{problem}: the cost of a run, and of reaching the final score of {baseline}",
+            list(map(_spent, rows)),
+        )
+        for arm in rows:
+            for name in arm["at_edge"].split():
+                print(
+                    f"note: {arm['name']} chose {_in_words(arm, [name])}, at the edge of its axis. "
+                    "A better value may lie beyond.\n"
+                )
+
+
+def _earned(arm: Mapping[Any, Any]) -> dict[str, str]:
+    is_baseline = arm["baseline"] == arm["config_id"]
+    return {
+        "arm": arm["name"],
+        "chosen": _in_words(arm, arm["tuned"].split()) or "–",
+        "diverged": str(arm["diverged"]),
+        "final": _estimate(arm, "final"),
+        "difference": "–" if is_baseline else _estimate(arm, "final_gain"),
+        "over the run": _estimate(arm, "run_mean"),
+        "its difference": "–" if is_baseline else _estimate(arm, "run_mean_gain"),
+    }
+
+
+def _spent(arm: Mapping[Any, Any]) -> dict[str, str]:
+    reached = not math.isnan(arm["seconds_to_baseline"])
+    return {
+        "arm": arm["name"],
+        "steps": f"{arm['step']:,.0f}",
+        "calls": f"{arm['simulator_calls']:,.0f}",
+        "time": units.duration(arm["seconds"]),
+        "time to reach": units.duration(arm["seconds_to_baseline"]) if reached else "never",
+        "calls to reach": f"{arm['simulator_calls_to_baseline']:,.0f}" if reached else "–",
+        "speedup": f"{arm['speedup']:.2f}×" if reached else "–",
+    }
 
 
 def analysis(problem: str, found: Mapping[str, Any]) -> None:

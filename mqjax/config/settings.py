@@ -70,6 +70,7 @@ _AS_TEXT |= {
 Flag = Annotated[bool, BeforeValidator(lambda value: getattr(value, "item", lambda: value)())]
 Count = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 
 CHOICES = {
     "rule": tuple(catalog.RULES),
@@ -87,6 +88,7 @@ CHOICES = {
     "sampling": ("independent", "common", "stratified"),
     "model": ("simulator", "learned"),
     "dtype": ("float32", "float64"),
+    "tune_by": ("final", "run_mean"),
 }
 
 
@@ -184,16 +186,32 @@ class Settings(BaseModel):
     dtype: str = Field("float32", description="the precision of the arithmetic")
 
 
-class Seeds(BaseModel):
-    """The runs of each setting in a sweep."""
+class WholeSweep(BaseModel):
+    """What holds for all of a sweep's configs. None of these is an axis."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     seeds: Count = Field(5, description="the number of runs of each setting")
     first_seed: Count = Field(0, description="the seed of the first run")
+    tuning_seeds: Count = Field(4, description="the runs of each value that an arm chooses among")
+    tune_by: str = Field("final", description="the statistic by which an arm chooses")
+    metric: str | None = Field(None, description="a column of the results, such as eval_return")
 
 
-NAMES = (*Settings.model_fields, *Seeds.model_fields)
+class OfArm(BaseModel):
+    """What makes a sweep a comparison of arms. None of these is an axis."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str | None = Field(None, description="a label for an arm, which is no part of its id")
+    tune: Names = Field((), description="the axes whose value each arm chooses on other seeds")
+    tune_on: Names = Field((), description="the problems on which it chooses, for all of them")
+    budget_calls: Count | None = Field(None, description="a run's simulator calls, for steps")
+    budget_seconds: Real | None = Field(None, description="a run's seconds of training, for steps")
+
+
+NAMES = (*Settings.model_fields, *OfArm.model_fields, *WholeSweep.model_fields)
+LENGTHS = "steps", "budget_calls", "budget_seconds"  # a run has one of these
 
 TRACED = frozenset(name for name, field in Settings.model_fields.items() if field.json_schema_extra)
 
@@ -229,6 +247,7 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     def beside(name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [beside(name, one) for one in value]
+        name = "problem" if name == "tune_on" else name
         if name in ("data", "initial_q") or (name == "problem" and is_mdp_file(value)):
             return str(file.parent / Path(str(value)).expanduser())
         module, _, attribute = str(value).rpartition(":")
@@ -249,19 +268,37 @@ def variants_of(top: Mapping[str, Any]) -> list[dict[str, Any]]:
         raise Refusal(f"variants={variants!r} is not a list of tables. In TOML, use [[variants]].")
     tables = list(map(by_name, variants))
     for name, value in (item for table in tables for item in table.items()):
-        if name in Seeds.model_fields:
+        if name in WholeSweep.model_fields:
             raise Refusal(
                 f"{name}={value!r} is inside a variant. Move it to the top level, above every "
-                "[[variants]]: all settings run on the same seeds."
+                "[[variants]]: all settings run on the same seeds, and are judged alike."
             )
     return tables
+
+
+def laid_over(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+    """A length that `inner` gives, in steps or as a budget, takes the place of any in `outer`."""
+    replaced = LENGTHS if any(inner.get(name) is not None for name in LENGTHS) else ()
+    return {name: outer[name] for name in outer if name not in replaced} | dict(inner)
+
+
+def overridden(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """With `flags` in the place of what the top level or any variant says."""
+    variants = [
+        {name: value for name, value in laid_over(variant, flags).items() if name not in flags}
+        for variant in settings.get("variants", [])
+    ]
+    return laid_over(settings, flags) | {"variants": variants}
 
 
 def single(settings: Mapping[str, Any]) -> Settings:
     """The one config of a sweep's settings. Its seeds play no part."""
     top = by_name(settings, "variants")
     first, *others = variants_of(top)
-    values = {name: top[name] for name in top if name != "variants"} | first
+    values = laid_over({name: top[name] for name in top if name != "variants"}, first)
+    for name in "tune", "budget_calls", "budget_seconds":
+        if values.get(name):
+            raise Refusal(f"{name}={values[name]!r} is for sweeps. Use mq.sweep, or leave it out.")
     axes = {
         name: value for name, value in values.items() if isinstance(value, list | tuple | range)
     }
@@ -299,4 +336,5 @@ def parse(model: type[BaseModel], values: Mapping[str, Any]) -> Any:
     field = model.model_fields[name]
     kind = "a whole number" if "int" in str(field.annotation) else "a finite number"
     kind = "true or false" if field.annotation is bool else kind
+    kind = "text" if "str" in str(field.annotation) else kind
     raise Refusal(f"{name}={own[name]!r} is not {kind}. Use {kind} for {field.description}.")

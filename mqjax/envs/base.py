@@ -1,6 +1,6 @@
 """What mqjax asks of an environment."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
@@ -18,6 +18,7 @@ from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream
 from mqjax._xla.packed import is_key
 from mqjax._xla.reach import snapshot
+from mqjax._xla.threefry import without_loops
 from mqjax.envs.reading import has_masks, read, takes_bits
 
 State: TypeAlias = PyTree
@@ -98,7 +99,7 @@ def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -
     if takes_bits(env):
         results = env.step_from_bits(stream.first, state, action)
     else:
-        results = env.step(stream.keys(), state, action)
+        results = drawing(env, env.step)(stream.keys(), state, action)
     if not isinstance(results, tuple | list) or len(results) != 3:
         raise Refusal("env.step did not return three values. Return (state, reward, terminated).")
     after, reward, terminated = results
@@ -120,6 +121,11 @@ def simulate(env: Any, stream: Stream | None, state: State, action: ArrayLike) -
     if may_hang(env):
         after = jax.tree.map(partial(jnp.where, terminated), state, after)
     return after, jnp.asarray(reward), terminated
+
+
+def drawing(env: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    """One of its methods, with quick draws. Those of a built-in environment are quick already."""
+    return partial(without_loops, method) if read(env) else method
 
 
 def may_hang(env: Any) -> bool:
@@ -155,6 +161,12 @@ def step_size(env: Environment) -> tuple[int, int]:
     step = jax.make_jaxpr(partial(simulate, env, None))(state, jnp.int32(0))
     numbers = sum(field.size for field in jax.tree.leaves(state))
     return sum(1 for _ in jaxprs.equations(step.jaxpr)), numbers
+
+
+def reset_has_loops(env: Environment) -> bool:
+    """Whether it scrambles, sorts or searches, and so costs more than a few draws."""
+    reset = jax.make_jaxpr(env.reset)(jax.eval_shape(jax.random.key, 0))
+    return not jaxprs.primitives(reset.jaxpr).isdisjoint({"scan", "sort", "while"})
 
 
 def widened(env: Environment, states: State) -> State:

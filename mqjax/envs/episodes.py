@@ -6,16 +6,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._util.sums import Sum
-from mqjax._xla.arrays import FEW_ROWS, cast, largest, over, where
+from mqjax._xla import layout
+from mqjax._xla.arrays import FEW_ROWS, cast, largest, merge_axes, over, where
 from mqjax._xla.draws import Stream, below, uniform
 from mqjax._xla.hints import separately
-from mqjax.envs.base import Environment, State, Transition, if_random, legal_in, simulate
+from mqjax.envs.base import (
+    Environment,
+    State,
+    Transition,
+    drawing,
+    if_random,
+    legal_in,
+    reset_has_loops,
+    simulate,
+)
 from mqjax.envs.reading import has_masks
 
 Legal = Bool[Array, "*batch A"] | None  # None where every action is
@@ -58,7 +69,7 @@ def random_actions(env: Environment, states: State, bits: Array) -> Int[Array, "
 
 
 def reset(env: Environment, streams: Stream, dtype: DTypeLike) -> State:
-    return cast(over(streams.first.shape, env.reset, streams.keys()), dtype)
+    return cast(over(streams.first.shape, drawing(env, env.reset), streams.keys()), dtype)
 
 
 class ActingDraws(NamedTuple):
@@ -67,7 +78,7 @@ class ActingDraws(NamedTuple):
     explores: Bool[Array, "*batch"]
     choice: Float[Array, "*batch"]  # among the actions that are left
     noise: Stream | None  # for the environment
-    restarts: State  # for an episode that ends
+    restarts: State | Stream  # for an episode that ends: its next start, or the draws for that
 
     @classmethod
     def at(
@@ -75,7 +86,11 @@ class ActingDraws(NamedTuple):
     ) -> "ActingDraws":
         choice, noise, restart = (streams.fork(part).fork(steps) for part in range(3))
         explores, among = uniform(choice.first, dtype) < epsilon, uniform(choice.second, dtype)
-        return cls(explores, among, if_random(env, noise), reset(env, restart, dtype))
+        return cls(explores, among, if_random(env, noise), restart)
+
+    def with_starts(self, env: Environment, dtype: DTypeLike) -> "ActingDraws":
+        """Worked out ahead, for every step whether its episode ends or not."""
+        return self._replace(restarts=reset(env, self.restarts, dtype))
 
 
 class Actors(NamedTuple):
@@ -102,10 +117,13 @@ class Actors(NamedTuple):
         going_on = Actors(states, self.ages + 1, self.returns.plus(rewards.astype(dtype)))
         if limit is not None:
             ended |= going_on.ages >= limit
-        fresh = Actors.starting_in(draws.restarts, actions.shape, dtype)
-        return Move(
-            where(ended, fresh, going_on), actions, transition, ended, going_on.returns.total
-        )
+        if isinstance(draws.restarts, Stream):
+            states = _restarted(env, draws.restarts, ended, states, dtype)
+        else:
+            states = where(ended, draws.restarts, states)
+        fresh = Actors.starting_in(None, actions.shape, dtype)
+        actors = where(ended, fresh, going_on._replace(states=None))._replace(states=states)
+        return Move(actors, actions, transition, ended, going_on.returns.total)
 
 
 class Move(NamedTuple):
@@ -114,6 +132,26 @@ class Move(NamedTuple):
     transition: Transition
     ended: Bool[Array, "*batch"]  # by termination, or at the time limit
     returns: Float[Array, "*batch"]  # of the episodes so far
+
+
+def _restarted(
+    env: Environment, streams: Stream, ended: Array, states: State, dtype: DTypeLike
+) -> State:
+    """A costly reset is drawn only for episodes that have ended, a few at a time."""
+    if not layout.restarts_on_demand(ended.size, reset_has_loops(env)):
+        return where(ended, reset(env, streams, dtype), states)
+    count = ended.size
+    streams, flags, flat = merge_axes((streams, ended, states), ended.ndim)
+
+    def restart_some(now: tuple[Array, State]) -> tuple[Array, State]:
+        waiting, states = now
+        (some,) = jnp.nonzero(waiting, size=layout.VECTOR, fill_value=count)
+        starts = reset(env, jax.tree.map(lambda x: x.at[some].get(mode="clip"), streams), dtype)
+        put = lambda old, new: old.at[some].set(new, mode="drop")  # noqa: E731
+        return put(waiting, False), jax.tree.map(put, states, starts)
+
+    _, flat = lax.while_loop(lambda now: now[0].any(), restart_some, (flags, flat))
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), flat, states)
 
 
 def episode_limit(env: Environment, time_limit: int | None) -> Any:

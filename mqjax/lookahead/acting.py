@@ -129,23 +129,22 @@ def _act(key: PRNGKeyArray, policy: Policy, state: State) -> tuple[Array, Array]
     return start.choice(policy.values(start.states, start.planning))
 
 
+def _play(key: PRNGKeyArray, policy: Policy, episodes: int, time_limit: int) -> GreedyPlay:
+    streams = Stream.from_keys(key).fork(jnp.arange(episodes))
+    return GreedyPlay(policy.env, policy.values, streams, time_limit, jnp.result_type(float))
+
+
 @Compiled
 def _rollout(key: PRNGKeyArray, policy: Policy, time_limit: int) -> Rollout:
-    policy, streams = as_jax(policy), Stream.from_keys(key).fork(jnp.arange(1))
-    return GreedyPlay(
-        policy.env, policy.values, streams, time_limit, jnp.result_type(float)
-    ).rollout()
+    return _play(key, as_jax(policy), 1, time_limit).rollout()
 
 
 @Compiled
 def _evaluate(key: PRNGKeyArray, policy: Policy, episodes: int, time_limit: int) -> Array:
-    policy, streams = as_jax(policy), Stream.from_keys(key).fork(jnp.arange(episodes))
+    policy = as_jax(policy)
 
     def returns(q: QFunction) -> Array:
-        values = policy._replace(q=q).values
-        scores = GreedyPlay(
-            policy.env, values, streams, time_limit, jnp.result_type(float)
-        ).returns()
+        scores = _play(key, policy._replace(q=q), episodes, time_limit).returns()
         is_finite = jnp.isfinite(q.weights).all() if isinstance(q, TrainableQ) else True
         return jnp.where(is_finite, scores, jnp.nan)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mqjax._util import checks
 from mqjax._xla import layout
 from mqjax._xla.arrays import as_jax
-from mqjax._xla.closures import Captured
+from mqjax._xla.closures import as_argument
 from mqjax._xla.draws import Stream, uniform
 from mqjax.envs.adapters.gymnax import as_environment, as_states
 from mqjax.envs.base import (
@@ -106,7 +106,7 @@ def checked_policy(
     )
     refuse_unsound(env, looks_ahead=depth > 0)
     if needs_capture(q):
-        q = Captured(q, first_state(env)[1])
+        q = as_argument(q, lambda: first_state(env)[1])
     if not depth:
         return Policy(env, q, None, None, digest_in(env, q))
     lookahead = Lookahead(depth, breadth, beam, estimator, sampling)

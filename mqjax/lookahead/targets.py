@@ -15,7 +15,7 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla import layout, workers
 from mqjax._xla.arrays import as_jax
-from mqjax._xla.closures import Captured
+from mqjax._xla.closures import as_argument
 from mqjax._xla.compiled import Compiled
 from mqjax._xla.draws import Stream, as_key
 from mqjax._xla.hints import separately
@@ -140,8 +140,12 @@ def _checked(request: Request, batch_axes: int) -> Request:
     check_pairs(env, states, actions)
     refuse_unsound(env, looks_ahead=lookahead.depth > 1)
     if needs_capture(q):
-        check_states("state", env, states, actions.shape)
-        q = Captured(q, _observation.shapes(env, states, batch_axes, digest_in(env)))
+
+        def observation() -> Observation:
+            check_states("state", env, states, actions.shape)
+            return _observation.shapes(env, states, batch_axes, digest_in(env))
+
+        q = as_argument(q, observation)
     return Request(key, env, q, states, actions, lookahead, discount, digest_in(env, q))
 
 

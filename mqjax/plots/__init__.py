@@ -1,5 +1,6 @@
-"""Figures of results and of a q. All but `episode` draw on an optional Axes and return it."""
+"""Figures of results and of a q. All but `arms` and `episode` draw on an optional Axes."""
 
+from mqjax.plots.comparisons import arms
 from mqjax.plots.episodes import episode
 from mqjax.plots.heat import heat_map
 from mqjax.plots.labels import LABELS
@@ -11,6 +12,7 @@ from mqjax.plots.trees import tree
 __all__ = [
     "COLOURS",
     "LABELS",
+    "arms",
     "episode",
     "heat_map",
     "learning_curves",

@@ -1,5 +1,6 @@
 """The words on a figure of results, and the room that they need."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
+from mqjax import reports
 from mqjax.plots.style import MOST_INCHES, text
 
 LABELS = {
@@ -19,6 +21,7 @@ LABELS = {
     "weight_norm": r"$|w|$",
     "step": "steps",
     "simulator_calls": "simulator calls",
+    "seconds": "seconds of training",
     "depth": "depth $n$",
     "breadth": "breadth $m$",
     "learning_rate": r"step size $\alpha$",
@@ -35,6 +38,13 @@ _WIDTH = 50  # characters in a line of a legend
 _MOST_INSIDE = 200  # characters in the box of a legend that leaves the lines in view
 
 
+def telling_apart(results: pd.DataFrame) -> list[str]:
+    """The columns by which to name each config."""
+    configs = results.drop_duplicates("config_id")
+    is_named = "name" in configs and configs["name"].nunique() == len(configs)
+    return ["name"] if is_named else reports.varied_settings(configs)
+
+
 def of_statistic(metric: str, statistic: str) -> str:
     return f"{LABELS[metric]}, {'final' if statistic == 'final' else 'whole run'}"
 
@@ -45,10 +55,15 @@ def of_settings(configs: pd.DataFrame, names: list[str], width: int = _WIDTH) ->
     for name in names:
         if len(values := configs[name].dropna()):
             ends = dict.fromkeys(map(text, values.iloc[[0, -1]]))
-            phrases.append(f"{_SYMBOLS.get(name, name)} = {' to '.join(ends)}")
+            lead = "" if name == "name" else f"{_SYMBOLS.get(name, name)} = "
+            phrases.append(lead + " to ".join(ends))
     phrases = phrases or [f"{_SYMBOLS.get(name, name)} = none" for name in names]
-    # A legend hides a label that begins with an underscore.
-    return wrapped(phrases, width) or text(configs["problem"].iloc[0]).replace("_", "\u200b_", 1)
+    return in_legend(wrapped(phrases, width) or text(configs["problem"].iloc[0]))
+
+
+def in_legend(label: str) -> str:
+    """A legend hides a label that begins with an underscore."""
+    return re.sub("^_", "\u200b_", label)
 
 
 def of_config(config: pd.DataFrame, names: list[str], ends: pd.Series, width: int = _WIDTH) -> str:

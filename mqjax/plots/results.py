@@ -28,6 +28,7 @@ def learning_curves(
     band: str = "interval",
     limits: bool = True,
     named_by: list[str] | None = None,
+    looks: list[dict[str, Any]] | None = None,
 ) -> Axes:
     """A line per config, the mean over seeds, against `step`, `simulator_calls` or `seconds`.
 
@@ -36,7 +37,8 @@ def learning_curves(
     every seed has a value.
 
     With `limits`, a dotted line marks where decaying steps would end, if that is known exactly.
-    The legend gives the settings in `named_by`; by default, all in which the runs differ.
+    The legend gives the settings in `named_by`; by default, the arms' names, or else all settings
+    in which the runs differ. `looks` has a `color` and other properties for each line.
     """
     x = choice("x", x, ("step", "simulator_calls", "seconds"))
     band, metric = (
@@ -44,7 +46,7 @@ def learning_curves(
         reports.choose_metric(results, metric),
     )
     is_ours, ax, logarithmic = ax is None, styled(ax), metric in LOGARITHMIC
-    varied = named_by or reports.varied_settings(results)
+    varied = named_by or labels.telling_apart(results)
     schedules: set[str] = set()  # of the configs whose limit is marked
     for index, config in enumerate(reports.configs_of(results).values()):
         # Beyond these bounds a curve has left the figure, and infinities would erase it.
@@ -57,7 +59,10 @@ def learning_curves(
             else (mean - spread, mean + spread)
         )
         line, low, high = (10**y if logarithmic else y for y in (mean, *ends))
-        along, look = config.groupby("step")[x].mean(), look_of(index)
+        along, look = (
+            config.groupby("step")[x].mean(),
+            dict(looks[index]) if looks else look_of(index),
+        )
         look["marker"] = "o" if mean.count() == 1 else ""  # one point makes no line
         label = labels.of_config(config, varied, values.iloc[-1])
         ax.plot(along, line, linewidth=1.5, label=label, **look)
@@ -85,7 +90,7 @@ def learning_curves(
 
 def run_means(results: pd.DataFrame, metric: str | None = None, ax: Axes | None = None) -> Axes:
     """Each config's mean over the whole run: a dot per seed, and their mean with its interval."""
-    metric, varied = reports.choose_metric(results, metric), reports.varied_settings(results)
+    metric, varied = reports.choose_metric(results, metric), labels.telling_apart(results)
     is_ours, ax, ticks = ax is None, styled(ax), []
     for index, config in enumerate(reports.configs_of(results).values()):
         seeds = reports.per_seed(config, metric)["run_mean"].clip(-1e38, 1e38)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from mqjax._util import checks
 from mqjax._xla import reach
 from mqjax._xla.arrays import FEW_ROWS, over
+from mqjax._xla.convolutions import with_channels_last
 from mqjax._xla.hints import separately
 from mqjax._xla.packed import Packed
 from mqjax._xla.tracing import is_tracing
@@ -28,9 +29,13 @@ def values_in(
         unpack = q.batched.unpack
         unpacked = over(batch, lambda state: unpack(env.observe(state)), states)
         return separately(q.values_of, unpacked)
+
+    def values(state: State) -> Array:
+        return with_channels_last(lambda seen: jnp.asarray(q(seen)), env.observe(state))
+
     if env.num_actions > FEW_ROWS:
-        return jnp.moveaxis(over(batch, lambda s: jnp.asarray(q(env.observe(s))), states), -1, 0)
-    return jnp.stack(over(batch, lambda state: list(jnp.asarray(q(env.observe(state)))), states))
+        return jnp.moveaxis(over(batch, values, states), -1, 0)
+    return jnp.stack(over(batch, lambda state: list(values(state)), states))
 
 
 def dtype_of(env: Environment, q: QFunction, states: State) -> np.dtype:
@@ -65,7 +70,7 @@ def numbers_per_leaf(env: Environment, q: QFunction, states: State, count: int) 
 
 
 def needs_capture(q: Any) -> bool:
-    """Whether q is a user's function on its way into a compiled call; see `closures.Captured`."""
+    """Whether q is a user's function on its way into a compiled call; see `closures`."""
     checks.function("q", q)
     return not isinstance(q, TrainableQ) and not is_tracing()
 

@@ -1,5 +1,6 @@
 """Summaries of a table of results. A diverged seed is always counted and never left out."""
 
+from mqjax.reports.arms import compare_arms
 from mqjax.reports.contrasts import Line, lines, setting_columns, varied_settings
 from mqjax.reports.metrics import (
     RETURNS,
@@ -9,6 +10,7 @@ from mqjax.reports.metrics import (
     configs_of,
     curves,
     per_seed,
+    spelt_metric,
 )
 from mqjax.reports.ranking import YARDSTICKS, contests, ranks
 from mqjax.reports.summaries import Section, by_problem, compare, summarize
@@ -23,6 +25,7 @@ __all__ = [
     "check_metric",
     "choose_metric",
     "compare",
+    "compare_arms",
     "configs_of",
     "contests",
     "curves",
@@ -30,6 +33,7 @@ __all__ = [
     "per_seed",
     "ranks",
     "setting_columns",
+    "spelt_metric",
     "summarize",
     "varied_settings",
 ]

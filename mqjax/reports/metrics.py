@@ -36,6 +36,10 @@ def choose_metric(results: pd.DataFrame, metric: str | None = None) -> str:
     )
 
 
+def spelt_metric(metric: str | None) -> str | None:
+    return None if metric is None else choice("metric", metric, METRICS)
+
+
 def metric_by_config(results: pd.DataFrame, metric: str | None = None) -> pd.Series:
     """By default, the metric that suits all of a problem's configs, or else each config's own."""
     facts = _facts(results)

@@ -11,6 +11,7 @@ from mqjax.reports import intervals
 from mqjax.reports.contrasts import setting_columns, varied_settings
 from mqjax.reports.metrics import STATISTICS, configs_of, metric_by_config, per_seed
 from mqjax.reports.ranking import YARDSTICKS, contests, ranks
+from mqjax.sweeps.tables import Label
 
 Baseline = str | Mapping[str, Any] | None
 
@@ -111,7 +112,8 @@ def _titles(summary: pd.DataFrame) -> dict[str, str]:
 
 
 def _labels(results: pd.DataFrame) -> list[str]:
-    return [*setting_columns(results), "problem_id"]
+    of_arms = [name for name in Label._fields if name in results]
+    return [*of_arms, *setting_columns(results), "problem_id"]
 
 
 def _baselines(summary: pd.DataFrame, baseline: Baseline) -> Iterator[tuple[str, pd.DataFrame]]:

@@ -1,4 +1,4 @@
-"""The figure of a study: a row for each comparison, against steps and against simulator calls."""
+"""The figure of a study."""
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -8,10 +8,13 @@ from mqjax.reproduce.studies import Comparison
 
 
 def draw(comparisons: list[Comparison], results: list[pd.DataFrame]) -> Figure:
+    """Under a budget, a panel for each problem. Otherwise a row of two for each comparison."""
+    if all("budget_seconds" in one.settings for one in comparisons):
+        return plots.arms(pd.concat(results, ignore_index=True), comparisons[0].metric)
     figure = Figure((12, 2.9 * len(comparisons)), layout="constrained")
     rows = figure.subplots(len(comparisons), 2, sharey="row", squeeze=False)
     for comparison, runs, (left, right) in zip(comparisons, results, rows, strict=True):
-        named_by = [*comparison.varied, "learning_rate"]
+        named_by = ["name", "learning_rate"]
         for ax, x in (left, "step"), (right, "simulator_calls"):
             plots.learning_curves(runs, comparison.metric, ax, x=x, limits=False, named_by=named_by)
         seeds = runs["seed"].nunique()

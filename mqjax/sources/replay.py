@@ -89,7 +89,8 @@ class Replay(Playing):
 
     def prepare(self, context: Context, streams: Stream, steps: Int[Array, " block"]) -> Slices:
         epsilon = by_lane(self.epsilon, steps, len(streams.first))
-        return Slices(ActingDraws.at(context.env, streams, steps[:, None], epsilon, context.dtype))
+        draws = ActingDraws.at(context.env, streams, steps[:, None], epsilon, context.dtype)
+        return Slices(draws.with_starts(context.env, context.dtype))
 
     def play(
         self, context: Context, state: ReplayState, prepared: Slices, step: Array, policy: Policy

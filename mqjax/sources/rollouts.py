@@ -13,6 +13,7 @@ from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla.arrays import largest, merge_axes, over, where
 from mqjax._xla.draws import Stream
+from mqjax.envs.base import is_deterministic
 from mqjax.envs.episodes import ActingDraws, Actors, reset
 from mqjax.envs.experience import Labelled, stored_observation
 from mqjax.sources.base import Appraise, Bits, Clock, Collected, Context, Episodes, Pairs, Playing
@@ -34,6 +35,8 @@ class _Step(NamedTuple):
     ended: Bool[Array, "actors lanes"]
     value_at_limit: Float[Array, "actors lanes"]  # of the state in which a time limit cut it off
     returns: Float[Array, "actors lanes"]  # of the episodes so far
+    # The taken action's tree once more, with the real step as its first; see `_targets`.
+    redrawn: Float[Array, "actors lanes"] | None
 
 
 class Rollouts(Playing):
@@ -112,7 +115,8 @@ class Rollouts(Playing):
         """A state at which a time limit falls is valued once more, which is not counted."""
         visits = 1 + self.bootstraps(context) / self.horizon
         depths = {context.act_depth, self._learning_depth(context)}
-        return [(depth, visits) for depth in sorted(depths)]
+        redrawn = [(context.depth - 1, visits)] * self._redraws(context)
+        return [(depth, visits) for depth in sorted(depths)] + redrawn
 
     def simulator_calls(self, context: Context, steps: Any, tree: int) -> Any:
         return steps + steps // self.size * self.actors * self.bootstraps(context)
@@ -164,6 +168,9 @@ class Rollouts(Playing):
         """Whether the action that was taken learns from what followed it."""
         return not context.learns_all or self.trace > 0 or self.n_step > 1
 
+    def _redraws(self, context: Context) -> bool:
+        return context.learns_all and self.bootstraps(context) and not is_deterministic(context.env)
+
     def _step(
         self,
         context: Context,
@@ -187,6 +194,12 @@ class Rollouts(Playing):
         if self.bootstraps(context) and context.time_limit is not None:
             value = lambda: largest(appraise(after, streams.fork(4).fork(time), depth)[0])  # noqa: E731
             at_limit = lax.cond((move.ended & ~terminated).any(), value, lambda: at_limit)
+        redrawn = None
+        if self._redraws(context):
+            below = largest(appraise(after, streams.fork(5).fork(time), depth - 1)[0])
+            redrawn = rewards.astype(context.dtype) + jnp.where(
+                terminated, 0, context.discount * below
+            )
         return move.actors, _Step(
             over(batch, partial(stored_observation, env, dtype=context.dtype), actors.states),
             move.actions,
@@ -197,6 +210,7 @@ class Rollouts(Playing):
             move.ended,
             at_limit,
             move.returns,
+            redrawn,
         )
 
     def _targets(self, context: Context, steps: _Step) -> Float[Array, "horizon actors lanes *A"]:
@@ -212,8 +226,9 @@ class Rollouts(Playing):
             returns = n_step_returns(trajectory, context.discount, self.n_step)
         if not context.learns_all:
             return returns
-        # The trees' draws also chose the action. To replace its target would drop the lucky draws
-        # and keep the unlucky ones, so it only gains what the return adds to its first step.
-        added = returns - trajectory.backed_up(context.discount, next_values)
         was_taken = steps.actions[..., None] == jnp.arange(context.env.num_actions)
-        return steps.values + jnp.where(was_taken, added[..., None], 0)
+        if steps.redrawn is None:
+            return jnp.where(was_taken, returns[..., None], steps.values)
+        # The trees' draws also chose the action. To replace its target would drop the lucky draws
+        # and keep the unlucky ones, so it gains the return less a fresh draw of the same tree.
+        return steps.values + jnp.where(was_taken, (returns - steps.redrawn)[..., None], 0)

@@ -3,11 +3,14 @@
 They only save work: a chunk that is trained twice is stored twice, and served once.
 """
 
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+POLL_SECONDS = 0.5
 
 
 @contextmanager
@@ -25,6 +28,17 @@ def claim(path: Path) -> Iterator[bool]:
         if ours:
             stack.callback(_remove, path)
         yield ours
+
+
+def waiting_for(path: Path) -> Generator[None, None, ExitStack]:
+    """Yield until the work is ours, and then return the claim, for a `with`."""
+    while True:
+        stack = ExitStack()
+        if stack.enter_context(claim(path)):
+            return stack
+        stack.close()
+        time.sleep(POLL_SECONDS)
+        yield
 
 
 def _remove(path: Path) -> None:

@@ -1,9 +1,8 @@
 """What is left to do in a sweep, in which chunks, and what it will cost."""
 
 import itertools
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from heapq import nlargest
@@ -20,7 +19,7 @@ from mqjax._xla.draws import Stream
 from mqjax._xla.workers import Slots
 from mqjax.config.build import assemble, hyperparameters
 from mqjax.config.settings import TRACED
-from mqjax.sweeps.grid import Grid, expand
+from mqjax.sweeps.grid import Grid
 from mqjax.sweeps.store import Entry, Store
 from mqjax.sweeps.tables import RunId
 from mqjax.training import costs, programs
@@ -115,13 +114,20 @@ class Plan:
         return queues
 
     def __repr__(self) -> str:
+        table = [f"  {name:<16} {text}" for name, text in self._lines().items()]
+        return "\n".join(["Plan", *table, *(f"  note: {note}" for note in self.grid.notes)])
+
+    def _shape(self) -> str:
+        settings, seeds = len(self.grid.configs), len(self.grid.seeds)
+        return f"{units.counted(settings, 'setting')} × {units.counted(seeds, 'seed')}"
+
+    def _lines(self) -> dict[str, str]:
         resumed = sum(len(task.ids) for task in self.tasks if task.checkpoint)
         places = " and ".join(map(_named, self._by_slots() or [devices.slots()]))
-        settings, seeds = len(self.grid.configs), len(self.grid.seeds)
-        shape = f"{units.counted(settings, 'setting')} × {units.counted(seeds, 'seed')}"
+        stored = self.runs - self.new_runs
         left = f"{self.new_runs:,} to train" + f", {resumed:,} from checkpoints" * bool(resumed)
-        lines = {
-            "runs": f"{self.runs:,} ({shape}): {self.runs - self.new_runs:,} stored, {left}",
+        return {
+            "runs": f"{self.runs:,} ({self._shape()}): {stored:,} stored, {left}",
             "compilations": f"{self.compilations:,}",
             "simulator calls": f"{self.simulator_calls:,}",
             "peak memory": f"{units.size(self.training_bytes)} to train, "
@@ -129,26 +135,13 @@ class Plan:
             f"{units.size(self.table_bytes)} for the table",
             "estimated time": f"roughly {units.duration(self.seconds)} on {places}",
         }
-        table = [f"  {name:<16} {text}" for name, text in lines.items()]
-        return "\n".join(["Plan", *table, *(f"  note: {note}" for note in self.grid.notes)])
-
-
-def plan(
-    settings: Mapping[str, Any],
-    out: str | os.PathLike[str] | None = None,
-    *,
-    memory: float | None = None,
-) -> Plan:
-    """What `sweep` would do with these arguments. It trains nothing and writes nothing."""
-    return make(expand(settings), None if out is None else Store(out), memory)
 
 
 def make(
     grid: Grid, store: Store | None, memory: float | None, only: set[RunId] | None = None
 ) -> Plan:
     """Plan the runs of `grid`, or just those in `only`."""
-    if memory is not None:
-        memory = int(2**30 * checks.scalar("memory", memory, "(0, inf)", "Use a number of GiB."))
+    budget = in_bytes(memory)
     done = (
         {run for entry in store.results_of(grid.configs) for run in entry.ids} if store else set()
     )
@@ -166,8 +159,14 @@ def make(
             run for run in itertools.product(config_ids, grid.seeds) if only is None or run in only
         ]
         if not done.issuperset(ids):
-            queues.append(list(_tasks(_group(grid, ids, memory), ids, done, checkpoints)))
+            queues.append(list(_tasks(group_of(grid, ids, budget), ids, done, checkpoints)))
     return Plan(grid, list(_in_turn(queues)))
+
+
+def in_bytes(memory: float | None) -> int | None:
+    if memory is None:
+        return None
+    return int(2**30 * checks.scalar("memory", memory, "(0, inf)", "Use a number of GiB."))
 
 
 def _in_turn(queues: list[list[Task]]) -> Iterator[Task]:
@@ -191,7 +190,7 @@ def by_structure(grid: Grid) -> list[list[str]]:
     return list(structures.values())
 
 
-def _group(grid: Grid, ids: list[RunId], memory: int | None) -> Group:
+def group_of(grid: Grid, ids: list[RunId], memory: int | None) -> Group:
     """Stored runs count too, so that a resumed sweep has a fresh one's layout and rounding."""
     config_ids, variant_of = np.unique([config_id for config_id, _ in ids], return_inverse=True)
     configs = [grid.configs[config_id] for config_id in config_ids]

@@ -1,7 +1,6 @@
 """Carry out a plan: train, checkpoint, store and tabulate."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,9 +17,9 @@ from mqjax._util.storage import versions
 from mqjax._xla import workers
 from mqjax._xla.named_arrays import Snapshot
 from mqjax.config.resolve import Config
-from mqjax.sweeps import planning, tables
-from mqjax.sweeps.claims import claim
-from mqjax.sweeps.grid import Grid, expand
+from mqjax.sweeps import tables
+from mqjax.sweeps.claims import POLL_SECONDS, claim
+from mqjax.sweeps.grid import Grid
 from mqjax.sweeps.planning import Plan, Task
 from mqjax.sweeps.store import Store
 from mqjax.sweeps.tables import Runs
@@ -28,33 +27,8 @@ from mqjax.training.groups import precision
 from mqjax.training.runner import Training
 
 CHECKPOINT_SECONDS = 20
-_POLL_SECONDS = 0.5
 
 Advance = Callable[[float], None]  # adds to the work done
-
-
-def sweep(
-    settings: Mapping[str, Any],
-    out: str | os.PathLike[str] | None = None,
-    *,
-    memory: float | None = None,
-    progress: bool | None = None,
-) -> pd.DataFrame:
-    """Train every combination of settings on every seed: one row per run and logged step.
-
-    Seed s draws as `train(jax.random.key(s), …)` does, whatever else is in the sweep.
-
-    Args:
-        settings: flat settings, in which a list is an axis.
-        out: a folder that keeps results and checkpoints. Runs that it holds are not trained again.
-        memory: GiB that training may hold at once; by default, half of what there is.
-        progress: whether to show a bar on standard error; by default, only to a person.
-    """
-    store = None if out is None else Store(out)
-    plan = planning.make(expand(settings), store, memory)
-    for note in plan.grid.notes:
-        logging.getLogger("mqjax").warning(note)
-    return carry_out(plan, store, progress)
 
 
 def carry_out(plan: Plan, store: Store | None, progress: bool | None) -> pd.DataFrame:
@@ -107,7 +81,7 @@ def _share_out(plan: Plan, store: Store, advance: Advance) -> None:
             f"To train them here instead, delete {store.lock_path(tasks[0].ids).parent}."
         )
     while tasks:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
         tasks = left_after_a_round(tasks)
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,14 +93,21 @@ def submit(
 ) -> list[Any]:
     """Submit what is left of a plan as at most `max_jobs` tasks; `options` are submitit's."""
     checks.count("max_jobs", max_jobs, "Use the most array tasks to submit.")
-    parameters = slurm_options.parameters(options)
     pending = {run for task in plan.tasks for run in task.ids}
     shards = [
         Shard(plan.grid, runs, store, memory)
         for runs in _split(plan.grid, max_jobs)
         if runs & pending
     ]
-    if not shards:
+    return submit_calls(shards, plan.grid, store, options)
+
+
+def submit_calls(
+    calls: Sequence[Callable[[], Any]], grid: Grid, store: Store, options: Mapping[str, Any]
+) -> list[Any]:
+    """A task of one array for each call. They can import the user's code that `grid` names."""
+    parameters = slurm_options.parameters(options)
+    if not calls:
         return []
     store.prepare()
     # submitit reads a % in its folder as a placeholder, and Slurm does too.
@@ -109,7 +116,7 @@ def submit(
             f"out={str(store.folder)!r} has a % in its path, which Slurm expands. Rename it."
         )
     # Tasks inherit this, and need it to find the user's modules.
-    folders = [str(code.folder) for code in _users_code(plan.grid)]
+    folders = [str(code.folder) for code in _users_code(grid)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.getenv("PYTHONPATH")]))
     of_executor = {
         key: parameters.pop(key)
@@ -120,7 +127,7 @@ def submit(
         executor = _submitit().AutoExecutor(store.folder / "slurm", **of_executor)
         executor.update_parameters(**parameters)
         with slurm_options.environment(options):
-            return executor.submit_array(shards)
+            return executor.submit_array(calls)
     except (AssertionError, NameError, RuntimeError, ValueError) as error:
         raise Refusal(f"nothing was submitted with the Slurm options {options}: {error}") from None
 

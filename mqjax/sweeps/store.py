@@ -10,7 +10,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -22,7 +22,7 @@ from mqjax._util import storage
 from mqjax._util.refusal import Refusal
 from mqjax._util.storage import Arrays, Header
 from mqjax.sweeps import tables
-from mqjax.sweeps.tables import RunId, Runs
+from mqjax.sweeps.tables import Label, RunId, Runs
 
 _ABANDONED_SECONDS = 3600
 _FIX = "Move it out of the folder, and sweep again."
@@ -138,6 +138,47 @@ class Checkpoints(Subfolder):
                     raise
 
 
+class Paces(Subfolder):
+    """How long a step of some config took, which turns a budget of seconds into steps."""
+
+    contents, keys = "measured pace", {"seconds_per_step"}
+
+    def read(self, config_id: str) -> float | None:
+        if not (path := self.folder / f"{config_id}.safetensors").exists():
+            return None
+        with self._reading(path):
+            return self._checked(path, storage.header(path, _FIX))["seconds_per_step"]
+
+    def write(self, config_id: str, seconds_per_step: float) -> None:
+        about = {"seconds_per_step": seconds_per_step}
+        self._write(self.folder / f"{config_id}.safetensors", {}, about)
+
+
+class Arms(Subfolder):
+    """A label for each arm of a problem. A name means the config that it was last given to."""
+
+    contents, keys = "label of an arm", {"config_id", "label", "time", "position"}
+
+    def read(self) -> dict[str, Label]:
+        """By config id, in the order in which they were given."""
+        headers = (entry.about for entry in self.entries())
+        in_order = sorted(headers, key=lambda about: (about["time"], about["position"]))
+        labels: dict[str, Label] = {}
+        for about in in_order:
+            labels.pop(about["config_id"], None)
+            labels[about["config_id"]] = Label(**about["label"])
+        return labels
+
+    def write(self, labels: Mapping[str, Label], problems: Mapping[str, str]) -> None:
+        """Both are by config id."""
+        now = time.time()
+        for position, (config_id, label) in enumerate(labels.items()):
+            name = hashlib.sha256(json.dumps([problems[config_id], label.name]).encode())
+            about = {"config_id": config_id, "label": label._asdict(), "time": now}
+            path = self.folder / f"{name.hexdigest()[:20]}.safetensors"
+            self._write(path, {}, about | {"position": position})
+
+
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
@@ -153,6 +194,8 @@ class Store:
         self.folder = Path(out).expanduser()
         self.results = Results(self.folder / "runs")
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
+        self.paces = Paces(self.folder / "paces")
+        self.arms = Arms(self.folder / "arms")
 
     def lock_path(self, ids: list[RunId]) -> Path:
         return self.folder / "locks" / f"{self.results.path(ids).stem}.lock"
@@ -198,7 +241,9 @@ def load(out: str | os.PathLike[str]) -> pd.DataFrame:
     results = Store(out).results
     batches = [results.read(entry)[0] for entry in _stored(out)]
     settings = {name: one for runs in batches for name, one in runs.settings.items()}
-    return tables.to_frame(batches, tables.in_order(settings))
+    labels = {name: label for name, label in Store(out).arms.read().items() if name in settings}
+    arms_first = {name: settings[name] for name in labels} | tables.in_order(settings)
+    return tables.labelled(tables.to_frame(batches, arms_first), labels)
 
 
 def load_weights(out: str | os.PathLike[str]) -> dict[RunId, np.ndarray]:

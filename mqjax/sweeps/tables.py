@@ -26,6 +26,25 @@ class Runs(NamedTuple):
         return Runs(ids, settings, {name: column[rows] for name, column in self.columns.items()})
 
 
+class Label(NamedTuple):
+    """What the results say of an arm, besides its settings."""
+
+    name: str
+    tuned: str | None = None  # the settings whose values it chose, with spaces between them
+    at_edge: str | None = None  # those of them for which it chose an end of the axis
+    budget_calls: int | None = None
+    budget_seconds: float | None = None
+
+
+def labelled(results: pd.DataFrame, labels: Mapping[str, Label]) -> pd.DataFrame:
+    """With a first column for each part of a label that some config has."""
+    if not labels:
+        return results
+    table = pd.DataFrame(list(labels.values()), list(labels)).dropna(axis="columns", how="all")
+    by_row = table.reindex(results["config_id"]).set_axis(results.index)
+    return pd.concat([by_row, results], axis="columns")
+
+
 def to_frame(
     batches: Iterable[Runs],
     settings: Mapping[str, dict[str, Any]],

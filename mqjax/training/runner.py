@@ -68,15 +68,23 @@ class Training:
             group.updates_per_second.setdefault(self._kind, 0.1 / group.seconds(len(chunk), 1))
 
     def pieces(self) -> Iterator[int]:
-        """Train to the end, yielding the number of updates in each piece."""
+        """Train to the end, yielding the number of updates in each piece.
+
+        `seconds` leaves evaluation out: the stride that ends in one is a piece of its own, and
+        counts at the pace of the piece before.
+        """
         updates_per_second = self._group.updates_per_second
-        clock = self._group.experiment.clock
-        while self.step < (last := clock.updates):
-            strides = int(_PIECE_SECONDS * updates_per_second[self._kind] / clock.stride)
-            taken = min(max(strides, 1) * clock.stride, last - self.step)
+        experiment, clock = self._group.experiment, self._group.experiment.clock
+        sets_apart = experiment.eval_episodes and clock.stops >= 2 * experiment.log_points
+        evaluations = experiment.logged_updates if sets_apart else np.array([2 * clock.updates + 1])
+        while self.step < clock.updates:
+            pace, evaluation = updates_per_second[self._kind], evaluations[evaluations > self.step]
+            free = min(int(evaluation[0]) - clock.stride, clock.updates) - self.step
+            strides = max(int(_PIECE_SECONDS * pace / clock.stride), 1)
+            taken = min(strides * clock.stride, free) or clock.stride
             began = time.perf_counter()
             self._advance(self.step + taken)
-            elapsed = time.perf_counter() - began
+            elapsed = time.perf_counter() - began if free else taken / pace
             self.seconds, updates_per_second[self._kind] = self.seconds + elapsed, taken / elapsed
             yield taken
 

@@ -111,7 +111,24 @@ def three_cycle() -> Problem:
     )
 
 
+def inventory() -> Problem:
+    """A shop that holds up to 20 units orders 0, 4, 8 or 12 each day, and meets Poisson demand.
+
+    A unit costs 1 and sells for 3, an order costs 4 more, and a unit left overnight costs 0.2.
+    """
+    from scipy.stats import poisson
+
+    stock, order, left = np.ix_(range(21), range(0, 13, 4), range(21))
+    sold, demand = np.minimum(stock + order, 20) - left, poisson(5)
+    transitions = np.where(left > 0, demand.pmf(sold), demand.sf(sold - 1))
+    rewards = np.where(sold >= 0, 3 * sold - order - 4 * (order > 0) - 0.2 * left, 0)
+    return Problem(
+        FiniteMDP(transitions, rewards, time_limit=100),
+        {"discount": 0.95, "learning_rate": 0.03, "steps": 100_000},
+    )
+
+
 BY_NAME: dict[str, Callable[[], Problem]] = {
     make.__name__.replace("_", "-"): cache(make)
-    for make in (two_state, star, bias, close_call, no_solution, three_cycle)
+    for make in (two_state, star, bias, close_call, no_solution, three_cycle, inventory)
 }

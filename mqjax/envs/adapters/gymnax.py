@@ -1,7 +1,9 @@
 """gymnax's environments, without their automatic reset."""
 
+import copy
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
+from functools import lru_cache
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +15,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
 from mqjax._xla.draws import Stream, as_keys
-from mqjax._xla.tracing import outside_any_trace
+from mqjax._xla.tracing import is_tracing, outside_any_trace
 from mqjax.envs.adapters.gymnax_programs import Adapted, Observed, Programs, Traced, programs
 from mqjax.envs.adapters.widths import canonical
 from mqjax.envs.base import Environment, Observation, State, Transition, check_interface, like
@@ -130,9 +132,17 @@ class Gymnax(eqx.Module):
 def as_environment(env: Any) -> Environment:
     """What a public function was given: an environment, or gymnax's pair `(env, params)`."""
     if type(env) is tuple and len(env) == 2:
-        return Gymnax(*env)
+        if is_tracing():
+            return Gymnax(*env)
+        pair = Adapted(env[0], copy.copy(_checked_params(*env)), None, {})
+        return _of_pair(pair, pair.snapshot(), jax.enable_x64.value)
     check_interface(env)
     return env
+
+
+@lru_cache(64)  # since reading its spaces takes longer than a small batch of targets
+def _of_pair(pair: Adapted, snapshot: Hashable, x64: bool) -> Gymnax:
+    return Gymnax(pair.env, pair.params)
 
 
 def as_states(env: Any, states: State, batch: tuple[int, ...], must_observe: bool = False) -> State:

@@ -1,0 +1,43 @@
+"""Users' convolutions, in the layout that XLA's library takes on CPU.
+
+XLA converts to it by itself, but not inside a loop. There it falls back on code that is ten times
+slower, unless the input has very few channels.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from mqjax._xla import jaxprs
+from mqjax._xla.backend import is_tuned_for_cpu
+
+_FEW_CHANNELS = 4
+
+
+def with_channels_last(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with its convolutions laid out so."""
+    if not is_tuned_for_cpu():
+        return function(*arguments)
+    return jaxprs.rewritten(apply, function, *arguments)
+
+
+def apply(equation: jaxprs.Equation, operands: list[Any]) -> Sequence[Any]:
+    if equation.primitive.name != "conv_general_dilated":
+        return jaxprs.unchanged(equation, operands)
+    (images, kernel), axes = operands, equation.params["dimension_numbers"]
+    if images.shape[axes.lhs_spec[1]] <= _FEW_CHANNELS:
+        return jaxprs.unchanged(equation, operands)
+
+    # Each spec lists the batch or the outputs, then the channels, and then the spatial axes.
+    last = images.ndim - 1
+    of_images, of_kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+
+    def moved(array: Any, old: Sequence[int], new: Sequence[int]) -> Any:
+        return lax.transpose(array, np.array(old)[np.argsort(new)].tolist())
+
+    layout = {"dimension_numbers": lax.ConvDimensionNumbers(of_images, of_kernel, of_images)}
+    operands = [moved(images, axes.lhs_spec, of_images), moved(kernel, axes.rhs_spec, of_kernel)]
+    result = equation.primitive.bind(*operands, **equation.params | layout)
+    return [moved(result, of_images, axes.out_spec)]

@@ -1,0 +1,1 @@
+"""Sweeps as users ask for them: perhaps with named arms, budgets, and tuning on other seeds."""
