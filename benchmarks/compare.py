@@ -128,7 +128,7 @@ def rounded(seconds):
 
 
 def main():
-    known = ROWS | GPU_ROWS | DQN_ROWS | in_a_loop.ROWS | scale.ROWS
+    known = ROWS | GPU_ROWS | DQN_ROWS | in_a_loop.ROWS | scale.ROWS | scale.GPU_ROWS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=15)
@@ -159,8 +159,8 @@ def main():
         times, unit = timing.best_times(calls, options.rounds), "leaf" if row.roots else "update"
         timing.row(name, row, f"ns/{unit}", *cells(times, row.units, options.peers))
 
-    for kind in in_a_loop, scale:
-        if rows := {name: kind.ROWS[name] for name in names if name in kind.ROWS}:
+    for kind, own in (in_a_loop, in_a_loop.ROWS), (scale, scale.ROWS | scale.GPU_ROWS):
+        if rows := {name: own[name] for name in names if name in own}:
             print()
             timing.heading(*kind.HEADING)
         for name, row in rows.items():

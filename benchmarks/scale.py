@@ -1,6 +1,6 @@
-"""The P and N rows of compare.py: training from rollouts, beside plain JAX.
+"""The P, N and G6 rows of compare.py: training from rollouts, beside plain JAX.
 
-Each side trains one seed on each core, and compilation is left out. The peers are scripts, so
+Compilation is left out. On CPU each side trains one seed on each core. The peers are scripts, so
 each of their seeds is a process that is kept to its core, which needs Linux.
 """
 
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     settings: dict
     peer: list[str]
     leaves_over_peers: int = 1
+    seeds_on_a_gpu: int = 0
 
     def __str__(self):
         return self.work
@@ -51,17 +53,22 @@ ROWS = {
         leaves_over_peers=2,
     ),
 }
-HEADING = "Row", "Work", "mqjax, µs a step on one core", "plain"
+GPU_ROWS = {
+    f"G6-{seeds}": pqn("Asterix")._replace(work=f"PQN on Asterix × {seeds}", seeds_on_a_gpu=seeds)
+    for seeds in (1, 16)
+}
+HEADING = "Row", "Work", "mqjax, µs a step of each seed", "plain"
 
 
 def ours(row):
     """Seconds for a step of one seed."""
     experiment = mq.experiment(row.settings | {"log_points": 5})
-    keys = jax.random.split(jax.random.key(0), len(CORES))
+    keys = jax.random.split(jax.random.key(0), row.seeds_on_a_gpu or len(CORES))
     times = []
     for _ in range(2):  # the first call compiles
         start = time.perf_counter()
-        jax.block_until_ready(mq.train(keys, experiment))
+        with jax.default_device(jax.devices()[0]) if row.seeds_on_a_gpu else nullcontext():
+            jax.block_until_ready(mq.train(keys, experiment))
         times.append(time.perf_counter() - start)
     return min(times) / experiment.steps / row.leaves_over_peers
 
@@ -69,6 +76,9 @@ def ours(row):
 def theirs(row):
     script, *flags = row.peer
     command = [sys.executable, Path(__file__).with_name("peers") / script, *flags]
+    if row.seeds_on_a_gpu:  # the better of its two convolutions
+        commands = ([*command, f"--seeds={row.seeds_on_a_gpu}", f"--conv={i}"] for i in (0, 1))
+        return min(json.loads(subprocess.check_output(x))["seconds"] for x in commands) / PQN_STEPS
     children = [
         subprocess.Popen(
             ["taskset", "-c", str(core), *command, f"--seed={core}"], stdout=subprocess.PIPE

@@ -30,7 +30,9 @@ POLE = {"problem": "cartpole"}
     [
         ({"problem": image_task}, {"preset": "pqn", "learning_rate": 0.01, "batch_size": 32}),
         ({"problem": "Breakout-MinAtar", "steps": 2000}, {"horizon": 15, "steps": 1920}),
-        ({"problem": "pgx/2048", "preset": "lookahead"}, {"learning_rate": 12.8, "trace": 0}),
+        ({"problem": "pgx/2048", "preset": "lookahead"}, {"breadth": 2, "trace": 0}),
+        (POLE | {"preset": "lookahead"}, {"depth": 2, "act_depth": 2, "trace": 0.65}),
+        ({"problem": "FrozenLake-v1", "preset": "lookahead"}, {"act_depth": 1, "trace": 0}),
         ({"problem": with_a_preset}, {"source": "rollouts", "actors": 16, "act_depth": 3}),
         (
             POLE | {"preset": "pqn", "trace": 0, "gradient_clip": 0},

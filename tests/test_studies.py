@@ -12,13 +12,12 @@ from mqjax.reproduce import studies
 @pytest.mark.slow_after(2)
 def test_every_arm_is_a_run_of_its_own(name):
     for one in studies.comparisons(name):
-        problems = one.settings["problem"]
-        arms = len(one.settings["variants"]) * (len(problems) if type(problems) is list else 1)
-        assert len(mq.plan(one.settings).grid.configs) == arms
+        assert len(mq.plan(one.settings).grid.configs) == len(read_arms(one.settings))
 
 
-def test_the_arms_of_payoff_are_tuned_alike():
-    for one in studies.comparisons("payoff"):
+@pytest.mark.parametrize("name", studies.names())
+def test_the_arms_of_a_study_choose_among_equally_many(name):
+    for one in studies.comparisons(name):
         arms = read_arms(one.settings)
         assert len({len(arm.candidates) for arm in arms}) == 1 and one.settings["seeds"] >= 4
 
@@ -28,7 +27,8 @@ def test_the_arms_of_payoff_are_tuned_alike():
 def test_the_short_form_reports_on_every_arm(name, problems, tmp_path, capsys):
     assert main(["reproduce", name, "--short", "--out", str(tmp_path)]) == 0
     table, files = pd.read_csv(tmp_path / f"{name}.csv"), sorted((tmp_path / name).glob("*.toml"))
-    names = [arm["name"] for file in files for arm in mq.read_settings(file)["variants"]]
+    arms = (mq.read_settings(file)["variants"] for file in files)
+    names = [name for each in arms for name in dict.fromkeys(arm["name"] for arm in each)]
     assert table["name"].tolist() == names and table["problem_id"].nunique() == problems
     assert table["final"].notna().all() and "time to reach" in capsys.readouterr().out
     assert matplotlib.image.imread(tmp_path / f"{name}.png").std() > 0

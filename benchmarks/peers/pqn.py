@@ -28,6 +28,8 @@ DEFAULTS = dict(
     learning_rate=5e-4,
     trace=0.65,
     episodes=64,
+    seeds=1,  # more go side by side under vmap, and only their time is reported
+    conv=0,  # 1 takes lax.conv, which may be faster on a GPU
 )
 DISCOUNT = 0.99
 
@@ -66,7 +68,12 @@ def q(weights, obs):
     )
     (conv, dense, (w, b)), x = weights, obs.reshape(-1, 10, 10, CHANNELS).astype(jnp.float32)
     patches = jnp.concatenate([x[:, i : i + 8, j : j + 8] for i in range(3) for j in range(3)], -1)
-    x = layer(patches.reshape(-1, 9 * CHANNELS), *conv).reshape(-1, 1024)
+    if c.conv:
+        kernel, axes = conv[0].reshape(3, 3, CHANNELS, 16), ("NHWC", "HWIO", "NHWC")
+        x = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=axes) + conv[1]
+        x = jax.nn.relu(jax.nn.standardize(x, epsilon=1e-6) * conv[2] + conv[3]).reshape(-1, 1024)
+    else:
+        x = layer(patches.reshape(-1, 9 * CHANNELS), *conv).reshape(-1, 1024)
     return (layer(x, *dense) @ w + b).reshape(*obs.shape[:-3], A)
 
 
@@ -172,16 +179,27 @@ def evaluate(weights, depth):
     return round(float(lax.while_loop(lambda carry: carry[3].any(), step, start)[4].mean()), 1)
 
 
-if __name__ == "__main__":
-    k_weights, k_reset, key = jax.random.split(jax.random.key(c.seed), 3)
+def begin(key):
+    k_weights, k_reset, key = jax.random.split(key, 3)
     weights = init(k_weights)
-    carry = weights, optimizer.init(weights), (*reset(k_reset, c.actors), jnp.zeros(c.actors)), key
+    return weights, optimizer.init(weights), (*reset(k_reset, c.actors), jnp.zeros(c.actors)), key
+
+
+if __name__ == "__main__":
+    if c.seeds == 1:
+        carry = begin(jax.random.key(c.seed))
+    else:
+        carry = jax.vmap(begin)(jax.random.split(jax.random.key(c.seed), c.seeds))
+        one_round = jax.jit(jax.vmap(one_round, (0, None)))
     compiled, log = one_round.lower(carry, 0).compile(), []
     start = time.perf_counter()
     for index in range(ROUNDS):
         carry, totals = compiled(carry, index)
         log.append(totals.block_until_ready())
     seconds = time.perf_counter() - start
+    if c.seeds > 1:
+        print(json.dumps({"seconds": seconds}))
+        raise SystemExit
     fifths = [part.sum(0) for part in jnp.array_split(jnp.array(log), 5)]
     figures = {
         "seconds": seconds,

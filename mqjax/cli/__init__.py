@@ -11,6 +11,8 @@ from mqjax.cli import encoding
 from mqjax.cli.arguments import parser
 from mqjax.config import user_code
 
+_COMPILING = "sweep", "reproduce", "play", "check"  # not `bench`, which times compilation
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     encoding.spell_out_symbols(sys.stdout, sys.stderr)
@@ -18,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # A scheduler's SIGTERM gets the same checkpoint as Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, _interrupt)
     try:
+        if options.command in _COMPILING:
+            import_module("mqjax.cli.compile_cache").keep_programs()
         # Only now, and only this one: JAX, SciPy and matplotlib are slow to import.
         import_module(f"mqjax.cli.{options.command}").main(options)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

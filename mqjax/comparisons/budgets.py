@@ -1,7 +1,7 @@
 """From a budget, in simulator calls or in seconds, to the steps of a run."""
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ from mqjax.training.runner import Training
 
 # Configs that differ only in these take equally long for a step, and so get equally many.
 _COSTLESS = "learning_rate", "second_rate", "decay_steps", "eval_episodes", "eval_depth"
-_MEASURING_SECONDS = 4.0
+_MEASURING_SECONDS = 3.0
 _REFERENCE_STEPS = 2**24  # at least one rollout, and past every default that follows a short run
 
 
@@ -92,33 +92,36 @@ class Probes:
 
     def __call__(self) -> dict[str, float]:
         """The seconds that a step takes for each run, laid out as the final runs will be."""
-        if self.store is not None:
-            self.store.prepare()
-        jobs = []
-        for key in self.grid.configs:
-            runs = [(key, seed) for seed in self.grid.seeds]
-            group = planning.group_of(self.grid, runs, planning.in_bytes(self.memory))
-            jobs.append((group.slots, self._measured(key, group)))
-        return dict(zip(self.grid.configs, workers.run_long(jobs), strict=True))
-
-    def _measured(self, key: str, group: Group) -> Generator[None, None, float]:
         if (store := self.store) is None:
-            return (yield from _timed(group))
+            return dict(self._measured(list(self.grid.configs)))
+        store.prepare()
         # Processes that share a folder must agree on the steps, so only one of them measures.
-        with (yield from waiting_for(store.lock_path([(key, -1)]))):
-            if (pace := store.paces.read(key)) is None:
-                store.paces.write(key, pace := (yield from _timed(group)))
-            return pace
+        with waiting_for(store.folder / "locks" / "paces.lock"):
+            paces = {key: pace for key in self.grid.configs if (pace := store.paces.read(key))}
+            for key, pace in self._measured([key for key in self.grid.configs if key not in paces]):
+                store.paces.write(key, paces.setdefault(key, pace))
+        return paces
+
+    def _measured(self, keys: list[str]) -> Iterator[tuple[str, float]]:
+        """One on each core, as in training. All of those compile before any is timed."""
+        cores, memory = len(devices.slots()), planning.in_bytes(self.memory)
+        for first in range(0, len(keys), cores):
+            some = keys[first : first + cores]
+            runs = ([(key, seed) for seed in self.grid.seeds] for key in some)
+            groups = [planning.group_of(self.grid, ids, memory) for ids in runs]
+            workers.run_long([(group.slots, _timed(group, 0)) for group in groups])
+            jobs = [(group.slots, _timed(group, _MEASURING_SECONDS)) for group in groups]
+            yield from zip(some, workers.run_long(jobs), strict=True)
 
 
-def _timed(group: Group) -> Generator[None, None, float]:
+def _timed(group: Group, most_seconds: float) -> Generator[None, None, float]:
     """By the median piece, which a slow start or a passing disturbance does not move."""
     chunk, clock = group.deal(np.arange(group.runs))[0], group.experiment.clock
     with precision(group.experiment.dtype):
         training, ends = Training(group, chunk), [(0, 0.0)]
         for _ in training.pieces():
             ends.append((training.step, training.seconds))
-            if training.seconds > _MEASURING_SECONDS:
+            if training.seconds > most_seconds:
                 break
             yield
     updates, seconds = np.diff(ends, axis=0).T

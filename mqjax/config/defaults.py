@@ -8,7 +8,7 @@ from mqjax.config.presets import PRESETS, Preset
 from mqjax.config.problems import Problem
 from mqjax.config.settings import Settings
 from mqjax.config.user_code import Plugin
-from mqjax.envs.base import count_observations
+from mqjax.envs.base import count_observations, is_deterministic
 from mqjax.q.cnn import has_image
 from mqjax.q.network import NetworkQ
 from mqjax.training.requirements import check_discount, check_steps
@@ -32,7 +32,7 @@ class Values(dict[str, Any]):
         asked = given.model_dump(exclude_unset=True, exclude_none=True)
         own, tuned = getattr(code.owner, "training_defaults", {}), dict(problem.defaults)
         name = _preset_name(given, problem)
-        preset = _preset_values(PRESETS[name], asked, code) if name else {}
+        preset = _preset_values(PRESETS[name], asked, code, problem.env) if name else {}
         if features != _usual_features(problem, given):  # what was tuned for others gives way
             layers = [
                 {name: x for name, x in tuned.items() if name not in OF_FEATURES},
@@ -105,8 +105,8 @@ def _preset_name(given: Settings, problem: Problem) -> str | None:
     return _FOR_IMAGES if is_open and has_image(problem.env) else None
 
 
-def _preset_values(preset: Preset, asked: dict[str, Any], features: Plugin) -> dict[str, Any]:
-    values = dict(preset.always)
+def _preset_values(preset: Preset, asked: dict[str, Any], features: Plugin, env: Any) -> dict[str, Any]:
+    values = preset.always | preset.suiting(is_deterministic(env), int(env.num_actions))
     if not _is_linear(features):
         values = NetworkQ.training_defaults | preset.for_networks | values
     if "n_step" in asked:  # which takes the place of a trace

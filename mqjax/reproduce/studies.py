@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mqjax.config.settings import LENGTHS, read_settings
+from mqjax.config.settings import LENGTHS, overridden, read_settings
 
 _FOLDER = Path(__file__).with_name("study_files")
 _SHORT_SHARE = 0.05  # of each run's length
@@ -43,7 +43,7 @@ def _shortened(settings: dict[str, Any]) -> dict[str, Any]:
         if name in settings
     }
     problem = settings["problem"]
-    small = {"seeds": 2, "tuning_seeds": 1, "log_points": 2, "tune_on": None}
-    return (
-        settings | lengths | small | {"problem": problem[0] if type(problem) is list else problem}
-    )
+    problem = problem[0] if type(problem) is list else problem
+    variants = [one for one in settings["variants"] if problem in one.get("problem", [problem])]
+    small = {"problem": problem, "seeds": 2, "tuning_seeds": 1, "log_points": 2, "tune_on": None}
+    return overridden(settings | {"variants": variants}, lengths | small)

@@ -4,7 +4,7 @@ They only save work: a chunk that is trained twice is stored twice, and served o
 """
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -30,15 +30,15 @@ def claim(path: Path) -> Iterator[bool]:
         yield ours
 
 
-def waiting_for(path: Path) -> Generator[None, None, ExitStack]:
-    """Yield until the work is ours, and then return the claim, for a `with`."""
+@contextmanager
+def waiting_for(path: Path) -> Iterator[None]:
+    """`claim`, once nobody else holds it."""
     while True:
-        stack = ExitStack()
-        if stack.enter_context(claim(path)):
-            return stack
-        stack.close()
+        with claim(path) as ours:
+            if ours:
+                yield
+                return
         time.sleep(POLL_SECONDS)
-        yield
 
 
 def _remove(path: Path) -> None:

@@ -27,8 +27,10 @@ DEFAULTS_BY_ID: dict[str, dict[str, Any]] = {
         "source": "rollouts",
         "actors": 256,
         "horizon": 1,
-        "batch_size": 256,
-        "learning_rate": 51.2,  # on the mean over the batch, so 0.2 for each pair
+        # Many actors share the weights of common tuples. In a large batch, their steps overshoot.
+        "batch_size": 16,
+        "learning_rate": 8.0,  # on the mean over the batch, so 0.5 for each pair
+        "schedule": "linear",
         "discount": 1.0,
         "epsilon_fraction": 0.0,
         "epsilon_end": 0.0,
@@ -36,8 +38,7 @@ DEFAULTS_BY_ID: dict[str, dict[str, Any]] = {
     },
 }
 
-# With every action learning, four times as many actors move each weight, and 25.6 is unstable.
-_DEFAULTS_BY_PRESET = {"pgx/2048": {"lookahead": {"learning_rate": 12.8}}}
+_DEFAULTS_BY_PRESET = {"pgx/2048": {"lookahead": {"breadth": 2}}}
 
 
 def by_id(env_id: str, parameters: dict[str, Any]) -> Problem:
