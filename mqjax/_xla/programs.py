@@ -19,6 +19,8 @@ _FEW_ELEMENTS = 1024
 # But XLA repeats the selects of a long chain in each one's consumers. With its 52 scatters as
 # selects, a step of Asterix takes 50 times as long.
 _FEW_SCATTERS = 32
+# And a long chain on a large array is quicker in place, unless it holds flags.
+_FEW_SELECTED = 4096
 _NARROW = jnp.bool_, jnp.int8, jnp.uint8
 _REARRANGING = "reshape", "transpose", "squeeze", "slice", "stop_gradient"
 
@@ -34,7 +36,7 @@ class Program:
     def _run(self, *arguments: PyTree) -> PyTree:
         inputs = jax.tree.map(_converted, arguments, self._examples)
         scatters = sum(x.primitive.name == "scatter" for x in equations(self._jaxpr.jaxpr))
-        compute = partial(_compute, by_selects=scatters <= _FEW_SCATTERS)
+        compute = partial(_compute, scatters=scatters)
         results = interpret(self._jaxpr, jax.tree.leaves(inputs), compute)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
@@ -68,10 +70,13 @@ def _converted(value: Any, example: Any) -> Any:
     return value if value.dtype == example.dtype else value.astype(example.dtype)
 
 
-def _sets_one_window(equation: core.JaxprEqn) -> bool:
+def _suits_a_select(equation: core.JaxprEqn, scatters: int) -> bool:
+    """Whether it sets one window of a small array, in a program with few `scatters`."""
     array, place, _ = (cast(Any, atom.aval) for atom in equation.invars)
     drops = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    return drops and place.ndim == 1 and array.size <= _FEW_ELEMENTS
+    is_small = array.size <= _FEW_ELEMENTS and scatters <= _FEW_SCATTERS
+    is_cheap = array.dtype == bool or array.size * scatters <= _FEW_SELECTED
+    return drops and place.ndim == 1 and is_small and is_cheap
 
 
 def _with_window(array: Array, place: Array, window: Array, axes: Any) -> Array:
@@ -89,14 +94,14 @@ def _with_window(array: Array, place: Array, window: Array, axes: Any) -> Array:
     return jnp.where(inside, window, array)
 
 
-def _compute(equation: core.JaxprEqn, operands: list[Any], by_selects: bool) -> Sequence[Any]:
+def _compute(equation: core.JaxprEqn, operands: list[Any], scatters: int) -> Sequence[Any]:
     """One operation, in a form that XLA vectorises if there is one."""
     if not backend.IS_TUNED:
         return unchanged(equation, operands)
     primitive = equation.primitive
     if primitive.name in ("sin", "cos"):
         return [sincos(within_a_turn(jnp.asarray(operands[0])))[primitive.name == "cos"]]
-    if by_selects and primitive.name == "scatter" and _sets_one_window(equation):
+    if primitive.name == "scatter" and _suits_a_select(equation, scatters):
         array, place, window = map(jnp.asarray, operands)
         return [_with_window(array, place, window, equation.params["dimension_numbers"])]
     return threefry.apply(equation, operands)

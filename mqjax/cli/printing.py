@@ -63,7 +63,10 @@ def arms(table: pd.DataFrame) -> None:
     for problem, metric, configs, _ in reports.by_problem(table):
         lists = configs.reindex(columns=["tuned", "at_edge"]).astype(object).fillna("")
         rows = configs.assign(**lists).to_dict("records")
-        baseline, seeds = " or ".join(configs["baseline_name"].unique()), int(configs["seeds"].max())
+        baseline, seeds = (
+            " or ".join(configs["baseline_name"].unique()),
+            int(configs["seeds"].max()),
+        )
         _print(
             f"{problem}: {metric}, with 95% intervals over {units.counted(seeds, 'seed')}; "
             f"differences from {baseline} are paired by seed",

@@ -105,7 +105,9 @@ def _preset_name(given: Settings, problem: Problem) -> str | None:
     return _FOR_IMAGES if is_open and has_image(problem.env) else None
 
 
-def _preset_values(preset: Preset, asked: dict[str, Any], features: Plugin, env: Any) -> dict[str, Any]:
+def _preset_values(
+    preset: Preset, asked: dict[str, Any], features: Plugin, env: Any
+) -> dict[str, Any]:
     values = preset.always | preset.suiting(is_deterministic(env), int(env.num_actions))
     if not _is_linear(features):
         values = NetworkQ.training_defaults | preset.for_networks | values

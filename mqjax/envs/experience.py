@@ -26,7 +26,7 @@ class Experience(NamedTuple):
 class Labelled(NamedTuple):
     """An observation whose target is known already. It takes a state's place in a pair."""
 
-    observation: Observation
+    observation: Observation  # with each of its arrays as one vector
     targets: Float[Array, "*batch"]  # or with a last axis, one for each action; −∞ where illegal
     largest_return: Float[Array, "*batch"]  # in size, among the rewards that went into those
 

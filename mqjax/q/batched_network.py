@@ -1,5 +1,6 @@
 """A network for many states and runs at once."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from operator import call
@@ -8,10 +9,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
+from mqjax._xla import layout
 from mqjax._xla.arrays import as_jax, over_lanes
 from mqjax._xla.packed import Packed
 from mqjax._xla.products import written_out
@@ -44,7 +47,16 @@ class BatchedNetwork:
         return unpacked
 
     def values(self, weights: LaneWeights, code: Inputs) -> Float[Array, "A *batch"]:
-        return written_out(self._forward, code, weights)
+        *batch, numbers = code.flat.shape
+        lanes = jax.tree.leaves(weights)[0].shape[-1]
+        if (pieces := layout.network_pieces(math.prod(batch) // lanes, self._size)) == 1:
+            return written_out(self._forward, code, weights)
+
+        def of_piece(flat: Array) -> Array:
+            return written_out(self._forward, Inputs(flat, code.unravel), weights)
+
+        values = lax.map(of_piece, code.flat.reshape(pieces, -1, lanes, numbers))
+        return values.swapaxes(0, 1).reshape(-1, *batch)
 
     def with_gradient(
         self, weights: LaneWeights, code: Inputs

@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mqjax._util import checks
 from mqjax._util.refusal import Refusal
-from mqjax._xla.arrays import largest, merge_axes, over, where
+from mqjax._xla.arrays import largest, merge_axes, where
 from mqjax._xla.draws import Stream
-from mqjax.envs.base import is_deterministic
+from mqjax._xla.hints import separately
+from mqjax.envs.base import State, is_deterministic
 from mqjax.envs.episodes import ActingDraws, Actors, reset
 from mqjax.envs.experience import Labelled, stored_observation
 from mqjax.sources.base import Appraise, Bits, Clock, Collected, Context, Episodes, Pairs, Playing
@@ -26,7 +27,7 @@ MAX_ROLLOUT = 2**24  # steps of all actors, times the epochs
 class _Step(NamedTuple):
     """One step of every actor. Arrays lead with [actors, lanes]."""
 
-    observations: Any
+    observations: Any  # but these are [actors × lanes, numbers]
     actions: Int[Array, "actors lanes"]
     rewards: Float[Array, "actors lanes"]
     values: Float[Array, "actors lanes A"]  # of the actions, for learning; −∞ where illegal
@@ -147,18 +148,22 @@ class Rollouts(Playing):
         targets = self._targets(context, steps)
         steps = jax.tree.map(lambda x: x[: self.horizon], steps)
         scale = jnp.maximum(steps.largest_return, abs(steps.rewards))
-        seen = merge_axes((Labelled(steps.observations, targets, scale), steps.actions), 2)
+        targets, scale, actions = merge_axes((targets, scale, steps.actions), 3)
+        seen = Labelled(merge_axes(steps.observations, 2), targets, scale), actions
         episodes = Episodes.of(*merge_axes((steps.ended, steps.returns), 2))
         return Collected(actors, episodes, (seen, streams.fork(1).fork(block)))
 
     def pairs(self, state: tuple[Pairs, Stream], bits: Bits, step: Int[Array, ""]) -> Pairs:
         (seen, streams), (_, batch_size, lanes) = state, bits.shape
         if batch_size == self.size:  # one minibatch holds them all, so order plays no part
+            seen = jax.tree.map(lambda x: x.reshape(self.size, lanes, *x.shape[1:]), seen)
             return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.epochs, *x.shape)), seen)
         keys = streams.fork(jnp.arange(self.epochs)[:, None]).keys()
         shuffle = partial(jax.random.permutation, x=jnp.arange(self.size, dtype=jnp.int32))
         order = jax.vmap(jax.vmap(shuffle, out_axes=1))(keys).reshape(bits.shape)
-        return jax.tree.map(lambda x: x[order, jnp.arange(lanes)], seen)
+        rows = (order * lanes + jnp.arange(lanes)).ravel()
+        shuffled = separately(jax.tree.map, lambda x: x[rows], seen)
+        return jax.tree.map(lambda x: x.reshape(*bits.shape, *x.shape[1:]), shuffled)
 
     def _learning_depth(self, context: Context) -> int:
         """Of the values of a visited state. The real step is the first of a taken action's tree."""
@@ -201,7 +206,7 @@ class Rollouts(Playing):
                 terminated, 0, context.discount * below
             )
         return move.actors, _Step(
-            over(batch, partial(stored_observation, env, dtype=context.dtype), actors.states),
+            _as_rows(context, merge_axes(actors.states, len(batch))),
             move.actions,
             rewards.astype(context.dtype),
             jnp.moveaxis(values, 0, -1),
@@ -232,3 +237,9 @@ class Rollouts(Playing):
         # The trees' draws also chose the action. To replace its target would drop the lucky draws
         # and keep the unlucky ones, so it gains the return less a fresh draw of the same tree.
         return steps.values + jnp.where(was_taken, (returns - steps.redrawn)[..., None], 0)
+
+
+def _as_rows(context: Context, states: State) -> Any:
+    """Their observations. To shuffle an array of many axes, XLA would lay it out afresh twice."""
+    observe = jax.vmap(partial(stored_observation, context.env, dtype=context.dtype))
+    return separately(jax.tree.map, lambda x: x.reshape(len(x), -1), separately(observe, states))

@@ -6,13 +6,14 @@ updates. Others grow when their turn comes, and depth-first if they have too man
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from mqjax._xla import layout
 from mqjax._xla.arrays import Slices, merge_axes
 from mqjax._xla.draws import Stream
-from mqjax.envs.base import State, if_random, step_size
+from mqjax.envs.base import State, first_state, if_random, step_size
 from mqjax.envs.episodes import legal_over
 from mqjax.envs.experience import Labelled
 from mqjax.envs.reading import has_masks
@@ -91,7 +92,9 @@ class Grower(NamedTuple):
 
     def _given(self, seen: Labelled, actions: Actions) -> Pairs:
         experiment = self.experiment
-        code = Valuer.of(experiment).encode(seen.observation, actions.shape, observed=True)
+        unravel = lambda row, one: row.reshape(*actions.shape, *one.shape)  # noqa: E731
+        observations = jax.tree.map(unravel, seen.observation, first_state(experiment.env)[1])
+        code = Valuer.of(experiment).encode(observations, actions.shape, observed=True)
         targets = jnp.moveaxis(seen.targets, -1, 0) if experiment.learns_all else seen.targets
         illegal = targets == -jnp.inf if has_masks(experiment.env) else None
         given = Given(Targets(targets, seen.largest_return))
