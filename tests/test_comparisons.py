@@ -9,7 +9,7 @@ import pytest
 
 import mqjax as mq
 from mqjax.cli import main
-from mqjax.comparisons import budgets
+from mqjax.comparisons import arms, budgets, tuning
 from mqjax.sweeps.store import Store
 
 # Steps of 1e-4 get nowhere, and at depth 1 any larger ones diverge sooner.
@@ -129,6 +129,13 @@ def test_tuning_seeds_are_never_those_of_the_result():
     settings = BIAS | {"eta": [0, 1], "tune": "eta", "first_seed": 999_999, "seeds": 5}
     plan = mq.plan(settings)
     assert len(plan.trials.grid.seeds) == 4 and not {*plan.trials.grid.seeds} & {*plan.grid.seeds}
+
+
+def test_an_edge_is_one_that_has_values_beyond_it():
+    axes = {"depth": [1, 2, 4], "eta": ["0", "0.1"], "learning_rate": [1.0, 2.0, 3.0]}
+    (arm,) = arms.read(BIAS | axes | {"tune": list(axes)})
+    assert tuning.at_edge(arm, {"depth": 1, "eta": "0", "learning_rate": 1.0}) == ["learning_rate"]
+    assert tuning.at_edge(arm, {"depth": 4, "eta": "0.1", "learning_rate": 2.0}) == ["depth", "eta"]
 
 
 def test_an_inner_length_takes_the_place_of_an_outer_one(tmp_path, capsys):

@@ -77,7 +77,7 @@ def test_links_lead_somewhere():
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs/sweeps.md").read_text("utf-8")
+    page = "".join((ROOT / f"docs/{x}.md").read_text("utf-8") for x in ("sweeps", "comparisons"))
     assert not [setting for setting in NAMES if f"`{setting}`" not in page]
 
 

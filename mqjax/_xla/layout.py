@@ -11,7 +11,7 @@ _CPU_LANES = 64  # runs in one call; more spill out of the cache
 _CPU_LEAVES = 8192  # leaves in flight that a core's second cache holds
 _CPU_CHUNK_LEAVES = 1024  # and its first
 _WORTH_A_THREAD = 2**15  # leaves whose targets take longer than waking another core
-_LARGE_NETWORK, _NETWORK_BATCH = 2**16, 128  # weights, and the inputs that it takes at once
+LARGE_NETWORK, _NETWORK_BATCH = 2**16, 128  # weights, and the inputs that it takes at once
 _LONG_STEP = 400  # operations; Acrobot has about 750, and CartPole 75
 _DEVICE_LEAVES = 2**21  # enough to fill an accelerator
 _DEVICE_NUMBERS = 2**26  # in those leaves, which keeps a call to a few GiB
@@ -51,7 +51,7 @@ def grows_in_a_loop(roots: int, operations: int, numbers: int) -> bool:
 
 def network_pieces(inputs: int, weights: int) -> int:
     """Into how many equal pieces to cut a batch, so that a large network's layers stay in cache."""
-    if not backend.on_cpu() or weights < _LARGE_NETWORK or inputs < 2 * _NETWORK_BATCH:
+    if not backend.on_cpu() or weights < LARGE_NETWORK or inputs < 2 * _NETWORK_BATCH:
         return 1
     sizes = range(_NETWORK_BATCH, _NETWORK_BATCH // 4, -1)
     return next((inputs // size for size in sizes if inputs % size == 0), 1)

@@ -1,6 +1,5 @@
 """From a budget, in simulator calls or in seconds, to the steps of a run."""
 
-import math
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -87,8 +86,8 @@ class Probes:
 
     @property
     def seconds(self) -> float:
-        each = _MEASURING_SECONDS + costs.COMPILE_SECONDS
-        return each * math.ceil(len(self.grid.configs) / len(devices.slots()))
+        compiling = (costs.compile_seconds(assemble(one)) for one in self.grid.configs.values())
+        return sum(_MEASURING_SECONDS + each for each in compiling) / len(devices.slots())
 
     def __call__(self) -> dict[str, float]:
         """The seconds that a step takes for each run, laid out as the final runs will be."""

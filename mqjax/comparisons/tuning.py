@@ -1,7 +1,7 @@
 """An arm's choice among its candidates, from their runs on the tuning seeds."""
 
 from collections.abc import Sequence
-from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,6 +51,11 @@ def best(arm: Arm, ids: Sequence[Sequence[str]], trials: pd.DataFrame, asked: Wh
                 f"{arm.name!r} has no return or error on {summary['problem'].iloc[0]} by which "
                 f"to tune {' and '.join(arm.axes)}. Set eval_episodes and a time_limit."
             )
+        if reports.YARDSTICKS[metric] in arm.axes:
+            raise Refusal(
+                f"tune names discount, which changes what {metric} measures. Tune it by a return, "
+                "with metric='eval_return'."
+            )
         loss = np.where(np.isnan(scores), np.inf, -scores if metric in reports.RETURNS else scores)
         losses.append(loss / (abs(loss[np.isfinite(loss)]).max(initial=0) or 1))
         diverged.append(summary["diverged"].to_numpy())
@@ -60,13 +65,14 @@ def best(arm: Arm, ids: Sequence[Sequence[str]], trials: pd.DataFrame, asked: Wh
 def at_edge(arm: Arm, chosen: Values) -> list[str]:
     """The numeric settings for which a better value may lie beyond those that were tried."""
 
-    def read(name: str, value: object) -> object:
+    def read(name: str, value: object) -> Any:
         return getattr(parse(Settings, {"problem": "", name: value}), name)
 
     names = []
     for name, axis in arm.axes.items():
-        values = [read(name, value) for value in axis]
-        numbers = [float(x) for x in values if isinstance(x, Real) and not isinstance(x, bool)]
-        if numbers and read(name, chosen[name]) in (min(numbers), max(numbers)):
+        numbers = [x for value in axis if type(x := read(name, value)) in (int, float)]
+        best = read(name, chosen[name])
+        is_least_possible = best == 0 or (type(best) is int and best == 1)
+        if numbers and (best == max(numbers) or (best == min(numbers) and not is_least_possible)):
             names.append(name)
     return names

@@ -43,7 +43,7 @@ PRESETS = {
     "pqn": Preset(_PQN_PLAY, _PQN_NETWORK),
     "lookahead": Preset(
         _PQN_PLAY | _TREE,
-        _PQN_NETWORK | {"learning_rate": 0.002},
+        _PQN_NETWORK | {"learning_rate": 0.008, "steps": 614_400},
         features=None,
         acts_by_tree=True,
         suiting=_tree_suiting,

@@ -71,7 +71,7 @@ class Plan:
 
     @property
     def compilations(self) -> int:
-        return _compilations(self.tasks)
+        return len(_compilations(self.tasks))
 
     @property
     def simulator_calls(self) -> int:
@@ -102,8 +102,8 @@ class Plan:
 
         def of_queue(slots: Slots, tasks: list[Task]) -> float:
             times = [task.seconds for task in tasks]
-            total = sum(times) + costs.COMPILE_SECONDS * _compilations(tasks)
-            return max(total / len(slots), *times)
+            compiling = [costs.compile_seconds(group.experiment) for group in _compilations(tasks)]
+            return max((sum(times) + sum(compiling)) / len(slots), max(times) + min(compiling))
 
         return max(itertools.starmap(of_queue, self._by_slots().items()), default=0)
 
@@ -219,9 +219,11 @@ def _named(slots: Slots) -> str:
     return units.counted(len(slots), "core" if platform == "cpu" else platform.upper())
 
 
-def _compilations(tasks: list[Task]) -> int:
+def _compilations(tasks: list[Task]) -> list[Group]:
+    """A group for each program."""
     shapes = {(task.group, len(task.chunk)) for task in tasks}
-    return len({(_structure(group), group.slots, lanes) for group, lanes in shapes})
+    by_program = {(_structure(group), group.slots, lanes): group for group, lanes in shapes}
+    return list(by_program.values())
 
 
 def _structure(group: Group) -> Any:

@@ -160,13 +160,11 @@ class Arms(Subfolder):
     contents, keys = "label of an arm", {"config_id", "label", "time", "position"}
 
     def read(self) -> dict[str, Label]:
-        """By config id, in the order in which they were given."""
+        """By config id: those of the latest sweep first, in its order."""
         headers = (entry.about for entry in self.entries())
-        in_order = sorted(headers, key=lambda about: (about["time"], about["position"]))
         labels: dict[str, Label] = {}
-        for about in in_order:
-            labels.pop(about["config_id"], None)
-            labels[about["config_id"]] = Label(**about["label"])
+        for about in sorted(headers, key=lambda about: (-about["time"], about["position"])):
+            labels.setdefault(about["config_id"], Label(**about["label"]))
         return labels
 
     def write(self, labels: Mapping[str, Label], problems: Mapping[str, str]) -> None:

@@ -6,7 +6,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mqjax.envs.base import first_state
+from mqjax._xla import layout
+from mqjax.envs.base import first_state, step_size
+from mqjax.envs.experience import Unsimulated
 from mqjax.training.experiment import Experiment
 
 _LOG_COLUMNS = 6
@@ -15,7 +17,8 @@ _LOG_COLUMNS = 6
 _NS_PER_STEP = 300  # shared by all lanes
 _NS_PER_NODE, _NS_PER_NUMBER = 8, 1  # of its state
 _NS_PER_PRODUCT = 0.045
-COMPILE_SECONDS = 3
+# To compile: any loop, a network, a large one, and each operation of each copy of the step.
+_LOOP_SECONDS, _NETWORK_SECONDS, _LARGE_NETWORK_SECONDS, _OPERATION_SECONDS = 1.5, 2, 9, 0.0025
 # And on an H100, which is worth so many of those cores.
 _DEVICE_NS_PER_STEP, _DEVICE_CORES = 25_000, 150
 
@@ -34,6 +37,19 @@ class Costs(NamedTuple):
         """On one CPU core, or one accelerator."""
         fixed, cores = (_NS_PER_STEP, 1) if on_cpu else (_DEVICE_NS_PER_STEP, _DEVICE_CORES)
         return 1e-9 * steps * (fixed + lanes * self.update_ns / cores)
+
+
+def compile_seconds(experiment: Experiment) -> float:
+    """Of the training loop, if no cache holds it."""
+    evaluating = 1 + experiment.eval_depth if experiment.eval_episodes else 0
+    levels = experiment.lookahead.depth - experiment.source.gives_targets + experiment.learns_all
+    copies = min(1 + levels, 3) + evaluating  # deeper trees share one, in a loop
+    operations = 0 if isinstance(experiment.env, Unsimulated) else step_size(experiment.env)[0]
+    seconds = _LOOP_SECONDS + _OPERATION_SECONDS * copies * operations
+    if experiment.q.is_linear and experiment.model is None:
+        return seconds
+    is_large = experiment.q.batched.products(experiment.env.num_actions) >= layout.LARGE_NETWORK
+    return seconds + (_LARGE_NETWORK_SECONDS if is_large else _NETWORK_SECONDS)
 
 
 def estimate(experiment: Experiment) -> Costs:

@@ -74,12 +74,9 @@ class Training:
         counts at the pace of the piece before.
         """
         updates_per_second = self._group.updates_per_second
-        experiment, clock = self._group.experiment, self._group.experiment.clock
-        sets_apart = experiment.eval_episodes and clock.stops >= 2 * experiment.log_points
-        evaluations = experiment.logged_updates if sets_apart else np.array([2 * clock.updates + 1])
+        clock = self._group.experiment.clock
         while self.step < clock.updates:
-            pace, evaluation = updates_per_second[self._kind], evaluations[evaluations > self.step]
-            free = min(int(evaluation[0]) - clock.stride, clock.updates) - self.step
+            pace, free = updates_per_second[self._kind], self._updates_without_evaluation()
             strides = max(int(_PIECE_SECONDS * pace / clock.stride), 1)
             taken = min(strides * clock.stride, free) or clock.stride
             began = time.perf_counter()
@@ -87,6 +84,14 @@ class Training:
             elapsed = time.perf_counter() - began if free else taken / pace
             self.seconds, updates_per_second[self._kind] = self.seconds + elapsed, taken / elapsed
             yield taken
+
+    def _updates_without_evaluation(self) -> int:
+        """From here on. Where nearly every stride evaluates, no pace can be told apart."""
+        experiment, clock = self._group.experiment, self._group.experiment.clock
+        if not experiment.eval_episodes or clock.stops < 2 * experiment.log_points:
+            return clock.updates - self.step
+        rows = experiment.logged_updates
+        return int(rows[rows > self.step][0]) - clock.stride - self.step
 
     def _advance(self, until: int) -> None:
         self._progress = self._program.advance(self._progress, *self._lanes, np.int32(until))
