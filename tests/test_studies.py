@@ -22,9 +22,20 @@ def test_the_arms_of_a_study_choose_among_equally_many(name):
         assert len({len(arm.candidates) for arm in arms}) == 1 and one.settings["seeds"] >= 4
 
 
-@pytest.mark.parametrize(("name", "problems"), [("double", 2), ("payoff", 6)])
-@pytest.mark.slow
-def test_the_short_form_reports_on_every_arm(name, problems, tmp_path, capsys):
+@pytest.mark.parametrize("name", studies.names())
+@pytest.mark.slow_after(0)
+def test_a_short_form_keeps_every_name(name):
+    for whole, short in zip(*(studies.comparisons(name, x) for x in (False, True)), strict=True):
+        names = [list(dict.fromkeys(x.name for x in read_arms(y.settings))) for y in (whole, short)]
+        assert names[0] == names[1] and len(read_arms(short.settings)) == len(names[0])
+
+
+@pytest.mark.parametrize(("name", "problems"), [("double", 2), ("payoff", 2)])
+@pytest.mark.slow_after(0)
+def test_the_short_form_reports_on_every_arm(name, problems, tmp_path, capsys, monkeypatch):
+    """On the last two files, since those of MinAtar and 2048 take minutes to compile."""
+    comparisons = studies.comparisons
+    monkeypatch.setattr(studies, "comparisons", lambda *given: comparisons(*given)[-problems:])
     assert main(["reproduce", name, "--short", "--out", str(tmp_path)]) == 0
     table, files = pd.read_csv(tmp_path / f"{name}.csv"), sorted((tmp_path / name).glob("*.toml"))
     arms = (mq.read_settings(file)["variants"] for file in files)

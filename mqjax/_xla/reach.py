@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -92,11 +92,12 @@ class _Reached(NamedTuple):
 
 def _reached(parts: tuple[Any, ...]) -> _Reached | None:
     """None if they cannot be listed."""
-    pending, marks, arrays = list(parts), list[Hashable](), []
+    pending, marks, arrays = list(parts), list[Any](), []
     visited: dict[int, tuple[int, Any]] = {}  # holding each value keeps its id from being reused
     has_users_code = False
     while pending:
-        kind = _kind_of(type(value := pending.pop()))
+        value = pending.pop()
+        kind = _kind_of(cast(Any, type(value)))
         if kind is _PLAIN:
             marks += type(value), value
         elif id(value) in visited:

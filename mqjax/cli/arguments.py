@@ -119,7 +119,7 @@ def parser() -> argparse.ArgumentParser:
         "--seeds", metavar="N", help="runs of each setting (5; 32 on cartpole; a study's own)"
     )
     reproduce.add_argument(
-        "--short", action="store_true", help="a study at a small share of its size, to try it"
+        "--short", action="store_true", help="a study in short runs on few seeds, to try it"
     )
 
     analyze = command("analyze", "say whether a finite problem converges, and to what")

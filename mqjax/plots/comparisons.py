@@ -27,7 +27,7 @@ def arms(results: pd.DataFrame, metric: str | None = None, *, x: str | None = No
     across = math.ceil(len(sections) / (down := math.ceil(len(sections) / _MOST_ACROSS)))
     size = (_PANEL[0] * across, _PANEL[1] * down + 0.5) if len(sections) > 1 else (5.5, 4)
     figure, names = Figure(size, layout="constrained"), list(table["name"].unique())
-    lines = {}
+    lines: dict[str, Any] = {}
     for index, (title, judged_by, configs, _) in enumerate(sections):
         ax, runs = figure.add_subplot(down, across, index + 1), _rows(results, configs)
         looks = [look_of(names.index(name)) for name in configs["name"]]

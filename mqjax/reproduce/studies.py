@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mqjax.config.settings import LENGTHS, overridden, read_settings
+from mqjax.config.settings import overridden, read_settings
 
 _FOLDER = Path(__file__).with_name("study_files")
-_SHORT_SHARE = 0.05  # of each run's length
+_SHORT = {"steps": 2000, "budget_seconds": 3}  # the most in a short run
 
 
 class Comparison(NamedTuple):
@@ -36,14 +36,18 @@ def comparisons(name: str, short: bool = False) -> list[Comparison]:
 
 
 def _shortened(settings: dict[str, Any]) -> dict[str, Any]:
-    """Every arm still runs: briefly, on one problem and few seeds."""
-    lengths = {
-        name: type(settings[name])(_SHORT_SHARE * settings[name])
-        for name in LENGTHS
-        if name in settings
-    }
-    problem = settings["problem"]
-    problem = problem[0] if type(problem) is list else problem
+    """Every arm still runs: briefly, on one problem and few seeds, and tuning only two rates."""
+
+    def narrowed(table: dict[str, Any]) -> dict[str, Any]:
+        axes = {name: value for name, value in table.items() if type(value) is list}
+        firsts = {name: axis[: 1 + (name == "learning_rate")] for name, axis in axes.items()}
+        return table | firsts
+
+    top = narrowed(settings)
+    (problem,) = top["problem"] if type(top["problem"]) is list else [top["problem"]]
     variants = [one for one in settings["variants"] if problem in one.get("problem", [problem])]
-    small = {"problem": problem, "seeds": 2, "tuning_seeds": 1, "log_points": 2, "tune_on": None}
-    return overridden(settings | {"variants": variants}, lengths | small)
+    lengths = {name: min(settings[name], most) for name, most in _SHORT.items() if name in settings}
+    tune = ["learning_rate"] if "tune" in settings else None
+    small = {"problem": problem, "seeds": 2, "log_points": 2}
+    small |= {"tune": tune, "tuning_seeds": 1, "tune_on": None}
+    return overridden(top | {"variants": list(map(narrowed, variants))}, lengths | small)
