@@ -2,14 +2,14 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 import pytest
 from frames import legend, ranks, results
 
 import mqjax as mq
 from mqjax.cli import printing
+from mqjax.comparisons import arms, tuning
+from mqjax.config.settings import WholeSweep
 from mqjax.plots import report
-from mqjax.reproduce import studies, tuning
 
 BIAS = {"problem": "bias"}
 RATES = BIAS | {"learning_rate": [0.1, 0.2]}
@@ -197,26 +197,25 @@ def test_a_geometric_mean_is_called_one():
     assert ax.lines[0].get_ydata()[-1] == pytest.approx(10) and "geometric" in ax.get_ylabel()
 
 
-def tune(metric, tmp_path, **columns):
-    def sweep(settings, _):
-        return pd.DataFrame(settings["variants"]) if "variants" in settings else trials
-
+def tune(metric, **columns):
+    """Tuning sees these made-up trials."""
+    (arm,) = arms.read(RATES | {"tune": "learning_rate"})
     trials = results(RATES | PLAYED | EVALUATED, **{"episodes": 1} | columns)
-    comparison = studies.Comparison("", BIAS, [{}], RATES["learning_rate"], metric)
-    return tuning.tuned(comparison, sweep, tmp_path)["learning_rate"].item()
+    ids = [[config_id] for config_id in trials["config_id"].unique()]
+    return tuning.best(arm, ids, trials, WholeSweep(metric=metric))["learning_rate"]
 
 
 @pytest.mark.parametrize(
     ("metric", "rate"),
     [("episode_return", 0.2), ("eval_return", 0.1), ("q_error", 0.2), ("q_bias", 0.2)],
 )
-def test_a_step_size_is_tuned_for_the_comparisons_metric(metric, rate, tmp_path):
+def test_a_step_size_is_tuned_for_the_comparisons_metric(metric, rate):
     returns = {"episode_return": [0.0, 1.0], "eval_return": [1.0, 0.0]}
-    assert tune(metric, tmp_path, q_error=[2.0, 1.0], q_bias=[0.0, 1.0], **returns) == rate
+    assert tune(metric, q_error=[2.0, 1.0], q_bias=[0.0, 1.0], **returns) == rate
 
 
-def test_a_step_size_is_not_tuned_without_a_measure_of_quality(tmp_path):
+def test_a_step_size_is_not_tuned_without_a_measure_of_quality():
     with pytest.raises(ValueError, match="'weight_norm' is no measure of quality"):
-        tune("weight_norm", tmp_path)
-    with pytest.raises(ValueError, match="give no episode_return"):
-        tune("episode_return", tmp_path, episodes=0, episode_return=NAN)
+        tune("weight_norm")
+    with pytest.raises(ValueError, match="has no return or error"):
+        tune("episode_return", episodes=0, episode_return=NAN)
